@@ -1,0 +1,52 @@
+"""Thread-local settings that steer lowerings. JAX makes each of them part of every compilation key."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+__all__ = ["use_platform", "use_precision"]
+
+PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
+PLATFORMS = ("cpu", "gpu", "tpu")
+
+_precision = jax.make_user_context(default_value="float32")
+_platform = jax.make_user_context(default_value=None)
+
+
+def use_precision(precision: str) -> AbstractContextManager[Any]:
+    """Set how float32 matrix products and convolutions multiply, inside a `with` block.
+
+    "float32" is the default on every device. "tf32" allows tensor cores on a GPU and three bfloat16 passes
+    on a TPU. "bfloat16" and "float16" round both operands to that type. Results stay float32.
+
+    >>> with jaxops.use_precision("bfloat16"):
+    ...     jaxops.matmul(jnp.array([1.001]), jnp.array([1.0]))
+    Array(1., dtype=float32)
+    """
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
+    return _precision(precision)
+
+
+def use_platform(platform: str) -> AbstractContextManager[Any]:
+    """Pick lowerings for "cpu", "gpu" or "tpu" inside a `with` block, instead of for JAX's default backend.
+
+    Use it around `jax.export` for another platform, or to run on the CPU of a machine that has a GPU.
+
+    >>> with jaxops.use_platform("tpu"):
+    ...     jax.export.export(jax.jit(jaxops.matmul), platforms=["tpu"])(jnp.ones(2), jnp.ones(2)).platforms
+    ('tpu',)
+    """
+    platform = "gpu" if platform in ("cuda", "rocm") else platform
+    if platform not in PLATFORMS:
+        raise ValueError(f"platform must be one of {', '.join(PLATFORMS)}, got {platform!r}")
+    return _platform(platform)
+
+
+def current_precision() -> str:
+    return _precision.value
+
+
+def current_platform() -> str:
+    return _platform.value or jax.default_backend()

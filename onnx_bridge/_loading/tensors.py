@@ -1,0 +1,78 @@
+"""Decoding tensors: in the file, beside it, or sparse."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_bridge._limits import check_tensor_size
+from onnx_bridge._types import HostArray, numpy_dtype
+
+
+def decode_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
+    """A tensor's values. External data is mapped, not read."""
+    dtype, shape = numpy_dtype(tensor.data_type), list(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"tensor '{tensor.name}' has a negative size in its shape {shape}")
+    check_tensor_size(shape, dtype.itemsize)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return _map_external(tensor, model_path)
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, IndexError, TypeError) as error:
+        raise ValueError(f"the data of tensor '{tensor.name}' does not match {dtype}{shape}: {error}") from None
+
+
+def decode_sparse(sparse: onnx.SparseTensorProto, model_path: Path | None) -> HostArray:
+    values, indices = (decode_tensor(part, model_path) for part in (sparse.values, sparse.indices))
+    check_tensor_size(sparse.dims, values.itemsize)
+    dense = np.full(sparse.dims, "", object) if values.dtype == object else np.zeros(sparse.dims, values.dtype)
+    try:
+        if indices.size and indices.min() < 0:
+            raise IndexError("one is negative")
+        dense.reshape(-1)[np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim == 2 else indices] = (
+            values
+        )
+    except (ValueError, IndexError, TypeError) as error:
+        raise ValueError(f"the indices of sparse tensor '{sparse.values.name}' do not fit it: {error}") from None
+    return dense
+
+
+def _map_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    subject = f"external data '{location}' of tensor '{tensor.name}'"
+    if model_path is None:
+        raise ValueError(f"{subject} cannot be found without the model's folder; load the model from its path")
+    file = _resolve(location, model_path, subject)
+    dtype = ir.DataType(tensor.data_type)
+    offset, needed = int(fields.get("offset", 0)), math.ceil(math.prod(tensor.dims) * dtype.bitwidth / 8)
+    if offset < 0 or int(fields.get("length", needed)) != needed:
+        raise ValueError(f"{subject} has {fields.get('length')} bytes at {offset}, but its shape needs {needed}")
+    if (size := file.stat().st_size) < offset + needed:
+        raise ValueError(f"{subject} is short: the file has {size} bytes, and {offset + needed} are needed")
+    if dtype.bitwidth < 8:
+        return ir.ExternalTensor(file, offset, needed, dtype, shape=ir.Shape(tensor.dims), name=tensor.name).numpy()
+    if not needed:
+        return np.empty(tensor.dims, dtype.numpy())
+    return np.asarray(np.memmap(file, dtype.numpy(), "r", offset, tuple(tensor.dims)))
+
+
+def _resolve(location: str, model_path: Path, subject: str) -> Path:
+    """The file behind `location`, which must lie in the model's folder.
+
+    Where the model is itself a link, the folder that it points into counts too: in a Hugging Face cache the
+    model and its data are both links into one folder of blobs.
+    """
+    folder = model_path.parent.resolve()
+    written = Path(os.path.normpath(folder / location))
+    file = written.resolve()
+    inside = file.is_relative_to(folder) or file.parent == model_path.resolve().parent
+    if Path(location).is_absolute() or not written.is_relative_to(folder) or not inside:
+        raise ValueError(f"{subject} lies outside the model's folder")
+    if not file.is_file():
+        raise ValueError(f"{subject} is missing from '{folder}'")
+    return file

@@ -1,0 +1,230 @@
+"""If and Loop inside a trace. Where shapes do not allow `lax` control flow, the host drives them instead."""
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx_bridge import _limits
+from onnx_bridge._errors import BridgeError, InputError
+from onnx_bridge._graph import Graph
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import layouts, trace
+from onnx_bridge._runtime.evaluator import Values, describe, device_value, evaluate
+from onnx_bridge._runtime.forward_only import forward_only
+from onnx_bridge._runtime.planner import never_exits
+from onnx_bridge._runtime.trace import NeedsCut
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import on_device, padded, raw, refit, reserve
+from onnx_bridge._shapes.reshape import concatenate
+from onnx_bridge._shapes.size import Size, SizeArray, equal, hint, maximum
+
+_CONTROL: dict[str, Any] = {"container": True, "layout": layouts.transparent, "padding": aware}
+_MOST_UNROLLED = 1024
+
+
+class _Mismatch(Exception):
+    """Two values that `lax` needs to be alike are not."""
+
+
+class _Form:
+    """The structure, types and sizes of some values, so that `lax` can carry them as plain arrays."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        leaves, self._structure = jax.tree.flatten(device_value(list(values)))
+        self.arrays = [raw(leaf) for leaf in leaves]
+        self._types = [(leaf.shape, raw(leaf).shape, leaf.dtype) for leaf in leaves]
+        self._described = ", ".join(map(describe, values))
+
+    def restore(self, arrays: Sequence[Array]) -> list[Any]:
+        return self._structure.unflatten(
+            [padded(x, sizes) for x, (sizes, _, _) in zip(arrays, self._types, strict=True)]
+        )
+
+    def conform(self, values: Sequence[Any]) -> list[Array]:
+        other = _Form(values)
+        if other._structure != self._structure or not all(
+            dtype == its_dtype and len(sizes) == len(its) and all(map(equal, sizes, its))
+            for (sizes, _, dtype), (its, _, its_dtype) in zip(self._types, other._types, strict=True)
+        ):
+            raise _Mismatch(f"({self._described}) against ({other._described})")
+        return [refit(x, capacities) for x, (_, capacities, _) in zip(other.arrays, self._types, strict=True)]
+
+
+def _run(graph: Graph, inputs: Sequence[Any], values: Values) -> list[Any]:
+    node, scope = trace.current().node, ChainMap(dict(zip(graph.inputs, inputs, strict=True)), values)
+    evaluate(graph.nodes, scope)
+    trace.current().node = node
+    return [scope[name] for name in graph.outputs]
+
+
+def _known(value: Any) -> Any:
+    """The one element of `value` if the host has it, as a number or a Size; else None."""
+    item = (
+        value.items.item() if isinstance(value, SizeArray) else value.item() if isinstance(value, np.ndarray) else None
+    )
+    return None if isinstance(item, Size) and item.traced else item
+
+
+def _scalar(value: Any) -> Array:
+    value = layouts.settled(device_value(value))
+    if not all(equal(size, 1) for size in value.shape):
+        raise ValueError(f"a condition or trip count has one element, got {describe(value)}")
+    return padded(raw(value), value.shape).reshape(())
+
+
+def _compiled(attempt: Callable[[], Any], what: str, otherwise: Callable[[], Any] | None = None) -> Any:
+    """Try `lax` control flow. If it cannot hold the node, a session leaves it to the host."""
+    state = trace.current()
+    node = state.node
+    try:
+        return attempt()
+    except (_Mismatch, BridgeError) as error:
+        state.node = node
+        reason = f"{what} differ: {error}" if isinstance(error, _Mismatch) else f"it cannot be compiled whole: {error}"
+        if state.can_cut:
+            raise NeedsCut(node, reason) from error
+        if otherwise is not None:
+            return otherwise()
+        advice = "Fix the input that steers it, with to_jax(..., static_inputs={name: value})"
+        raise InputError(f"{node.origin}: {reason}. {advice}") from error
+
+
+@op("If", **_CONTROL)
+def if_(condition: Any, *, then_branch: Graph, else_branch: Graph, values: Values) -> tuple[Any, ...]:
+    if (known := _known(condition)) is not None:
+        return tuple(_run(then_branch if known else else_branch, [], values))
+    state, forms = trace.current(), []  # type: ignore[var-annotated]
+
+    def branch(graph: Graph) -> Callable[[Array], Any]:
+        def run(fault: Array) -> Any:
+            with state.scope(fault):
+                results = _run(graph, [], values)
+                forms.append(_Form(results))
+                return forms[0].conform(results), state.fault
+
+        return run
+
+    def attempt() -> tuple[Any, ...]:
+        arrays, state.fault = lax.cond(predicate, branch(then_branch), branch(else_branch), state.fault_so_far())
+        return tuple(forms[0].restore(arrays))
+
+    predicate = _scalar(condition)
+    return _compiled(attempt, "its branches' results")
+
+
+class _Iteration:
+    """A Loop's body as a function of `lax` state: (whether to go on, the carried arrays, the fault)."""
+
+    def __init__(self, body: Graph, carried: Sequence[Any], values: Values, obeys: bool) -> None:
+        self._body, self._values, self._obeys, self._count = body, values, obeys, len(carried)
+        self.carried = _Form(carried)
+        self.rows: _Form
+
+    def start(self, going: Any) -> Any:
+        return (
+            jnp.asarray(True) if going is None else _scalar(going),
+            self.carried.arrays,
+            trace.current().fault_so_far(),
+        )
+
+    def __call__(self, loop_state: Any, number: Array) -> tuple[Any, list[Array]]:
+        (going, arrays, fault), state = loop_state, trace.current()
+        with state.scope(fault, number):
+            more, *results = _run(self._body, [number, np.array(True), *self.carried.restore(arrays)], self._values)
+            self.rows = _Form(results[self._count :])
+            going = _scalar(more) if self._obeys else going
+            return (going, self.carried.conform(results[: self._count]), state.fault), self.rows.arrays
+
+    def until(self, start: Array, stop: Any, going: Any) -> tuple[Any, ...]:
+        """Iterate while the condition holds. Returns the next iteration's number, the condition and the values."""
+        state = trace.current()
+        number, (going, arrays, state.fault) = lax.while_loop(
+            lambda each: (each[0] < stop) & each[1][0] & (each[1][2][0] == 0),
+            lambda each: (each[0] + 1, self(each[1], each[0])[0]),
+            (start, self.start(going)),
+        )
+        if not state.can_cut:
+            arrays = [forward_only(x, f"{state.node.origin} has no known trip count") for x in arrays]
+        return (number, going, *self.carried.restore(arrays))
+
+    def scan(self, trips: Any, capacity: int, going: Any) -> tuple[Any, ...]:
+        """Run `capacity` iterations, skipping those after the loop has ended. Reverse mode works through this."""
+        state = trace.current()
+        if not self._obeys and isinstance(trips, int):
+            (_, arrays, state.fault), rows = lax.scan(self, self.start(going), jnp.arange(capacity))
+            return (*self.carried.restore(arrays), *self._stacked(rows, trips))
+        bound = trips if isinstance(trips, Array) else on_device(trips, int)
+
+        def step(each: Any, number: Array) -> Any:
+            blank = [jnp.zeros(row.shape, row.dtype) for row in jax.eval_shape(self, each[1], number)[1]]
+            active = each[1][0] & (number < bound)
+            loop_state, rows = lax.cond(active, self, lambda unchanged, _: (unchanged, blank), each[1], number)
+            return (each[0] + active, loop_state), rows
+
+        (done, (going, arrays, state.fault)), rows = lax.scan(
+            step, (jnp.zeros((), int), self.start(going)), jnp.arange(capacity)
+        )
+        if self._obeys or isinstance(trips, Array):
+            trips, _ = reserve(state.root(done + (going & (done < bound)), capacity, capacity, traced=True))
+        return (*self.carried.restore(arrays), *self._stacked(rows, trips))
+
+    def _stacked(self, rows: Sequence[Array], trips: Any) -> list[Any]:
+        return [padded(x, (trips, *sizes)) for x, (sizes, _, _) in zip(rows, self.rows._types, strict=True)]
+
+
+@op("Loop", **_CONTROL)
+def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Graph, values: Values) -> tuple[Any, ...]:
+    state = trace.current()
+    node, trips, obeys = state.node, _known(limit), not never_exits(state.node, values)
+    names = (node.origin.name, *node.outputs)
+    given = next((state.capacities[name] for name in names if state.capacities and name in state.capacities), None)
+
+    def attempt() -> tuple[Any, ...]:
+        iteration = _Iteration(body, carried, values, obeys)
+        if trips is not None and state.trips * hint(trips) <= _limits.INLINE_TRIPS and given is None:
+            count, capacity = reserve(maximum(trips, 0))
+            outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)
+            try:
+                return iteration.scan(count, capacity, condition)
+            finally:
+                state.trips = outer
+        if state.can_cut:
+            raise NeedsCut(node, "it may run for long, and the host can interrupt it")
+        if trips is not None and not obeys and given is None and trips < np.iinfo(np.int32).max:
+            return iteration.scan(trips, trips, condition)
+        endless = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+        stop = (
+            _scalar(limit)
+            if trips is None and limit is not None
+            else jnp.asarray(min(endless, endless if trips is None else trips))
+        )
+        if given is not None:
+            return iteration.scan(stop, given, condition)
+        if any(node.outputs[len(carried) :]):
+            raise InputError(
+                f"its results' length depends on data; pass capacities={{{node.origin.name!r}: N}} to to_jax"
+            )
+        return iteration.until(jnp.zeros((), int), stop, condition)[2:]
+
+    def unrolled() -> tuple[Any, ...]:
+        current, collected = list(carried), []
+        for number in range(trips):
+            _, *results = _run(body, [np.array(number), np.array(True), *current], values)
+            current = results[: len(carried)]
+            collected.append([padded(raw(x)[None], (1, *x.shape)) for x in device_value(results[len(carried) :])])
+        return (*current, *(concatenate(rows, 0) for rows in zip(*collected, strict=True)))
+
+    can_unroll = isinstance(trips, int) and not obeys and trips <= _MOST_UNROLLED
+    return _compiled(attempt, "its carried values", unrolled if can_unroll else None)
+
+
+@op("jaxops::LoopChunk", **_CONTROL)
+def loop_chunk(start: Any, stop: Any, going: Any, *carried: Any, body: Graph, obeys: bool, values: Values) -> Any:
+    """Some iterations of a Loop that the host drives."""
+    iteration = _Iteration(body, carried, values, obeys)
+    return _compiled(lambda: iteration.until(_scalar(start), _scalar(stop), going), "its carried values")

@@ -1,0 +1,97 @@
+"""Operators that read shapes or rearrange elements."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._axes import normalize_axis
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import layouts
+from onnx_bridge._runtime.evaluator import device_value
+from onnx_bridge._shapes import resolve
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import align, on_device, padded, raw, replace, reserve
+from onnx_bridge._shapes.reshape import concatenate, reshape
+from onnx_bridge._shapes.resolve import listed
+from onnx_bridge._shapes.size import Size, size_array
+from onnx_bridge._types import HostArray
+
+UNTOUCHED: dict[str, Any] = {"container": True, "layout": layouts.transparent, "padding": aware}
+
+
+@op("Identity", **UNTOUCHED)
+def identity(x: Any) -> Any:
+    return (x,)
+
+
+@op("Shape", differentiable=False, **UNTOUCHED)
+def shape_of(x: Any, *, start: int = 0, end: int | None = None) -> Any:
+    return size_array(x.shape[start:end], np.int64)
+
+
+@op("Size", differentiable=False, **UNTOUCHED)
+def size_of(x: Any) -> Any:
+    return size_array([math.prod(x.shape)], np.int64, ())
+
+
+@op("Transpose", layout=layouts.transparent, padding=aware)
+def transpose(x: Any, *, perm: tuple[int, ...] | None = None) -> Any:
+    return layouts.transposed(x, resolve.permutation(x.ndim, perm))
+
+
+@op("Reshape", host_inputs=["shape"], sized_inputs=["shape"], padding=aware)
+def reshape_to(x: Any, shape: HostArray, *, allowzero: int = 0) -> Any:
+    return reshape(x, resolve.reshaped(x.shape, listed(shape), allowzero))
+
+
+@op("Flatten", padding=aware)
+def flatten(x: Any, *, axis: int = 1) -> Any:
+    return reshape(x, resolve.flattened(x.shape, axis))
+
+
+@op("Squeeze", host_inputs=["axes"], padding=aware)
+def squeeze(x: Any, axes: HostArray | None = None) -> Any:
+    return reshape(x, resolve.squeezed(x.shape, listed(axes)))
+
+
+@op("Unsqueeze", host_inputs=["axes"], padding=aware)
+def unsqueeze(x: Any, axes: HostArray) -> Any:
+    return padded(
+        raw(x).reshape(resolve.unsqueezed(raw(x).shape, listed(axes))), resolve.unsqueezed(x.shape, listed(axes))
+    )
+
+
+@op("Concat", padding=aware, layout=layouts.along_axis(1, all_inputs=True))
+def concat(*arrays: Any, axis: int = 1) -> Any:
+    return concatenate(arrays, normalize_axis(axis, arrays[0].ndim))
+
+
+@op("Expand", since=8, host_inputs=["shape"], sized_inputs=["shape"], padding=aware)
+def expand(x: Any, shape: HostArray) -> Any:
+    (x, target), sizes = align(x, constant_of_shape(shape, value=np.array(False)))
+    return padded(jnp.broadcast_to(raw(x), jnp.broadcast_shapes(raw(x).shape, raw(target).shape)), sizes)
+
+
+@op("ConstantOfShape", since=9, host_inputs=["shape"], sized_inputs=["shape"], padding=aware, differentiable=False)
+def constant_of_shape(shape: HostArray, *, value: HostArray | None = None) -> Any:
+    element = device_value(np.zeros((), np.float32) if value is None else value.reshape(()))
+    reserved = [reserve(size) for size in listed(shape)]
+    return padded(jnp.broadcast_to(element, [capacity for _, capacity in reserved]), [size for size, _ in reserved])
+
+
+@op("Tile", since=6, host_inputs=["repeats"], sized_inputs=["repeats"], padding=aware)
+def tile(x: Any, repeats: HostArray) -> Any:
+    if repeats.shape != (x.ndim,):
+        raise ValueError(f"repeats must have {x.ndim} elements, got {listed(repeats)}")
+    for axis, count in enumerate(listed(repeats)):
+        size, data = x.shape[axis], raw(x)
+        count, most = reserve(count)
+        if isinstance(size, Size) and not (isinstance(count, int) and count == 1):
+            wrapped = jnp.arange(most * data.shape[axis]) % jnp.maximum(on_device(size), 1)
+            data = jnp.take(data, wrapped, axis, mode="clip")
+        else:
+            data = jnp.tile(data, replace([1] * x.ndim, axis, most))
+        x = padded(data, replace(x.shape, axis, size * count))
+    return x

@@ -1,0 +1,97 @@
+"""Computing, once, whatever depends on constants alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx_bridge._errors import BridgeError
+from onnx_bridge._graph import Graph, Model, Node
+from onnx_bridge._limits import FOLDED_GROWTH
+from onnx_bridge._registry import OPERATORS
+from onnx_bridge._runtime import layouts
+from onnx_bridge._runtime.evaluator import device_value, evaluate
+from onnx_bridge._runtime.trace import NeedsCut, Trace
+from onnx_bridge._runtime.values import to_numpy
+from onnx_bridge._runtime.weights import Weights
+from onnx_bridge._shapes.host import SHAPE_READERS, run_on_host
+
+
+def fold_constants(model: Model, *, compile_constants: bool) -> None:
+    """Replace nodes by their values, and each If on a constant by its branch.
+
+    A node that fails stays: it may lie in a branch that is never taken, and otherwise it fails when it is run.
+    """
+
+    def fold(graph: Graph) -> None:
+        pending, graph.nodes = graph.nodes[::-1], []
+        while pending:
+            node = pending.pop()
+            if (
+                node.kind == "If"
+                and (condition := model.constants.get(node.inputs[0])) is not None
+                and condition.size == 1
+            ):
+                pending += reversed(
+                    _inlined(node, node.attributes["then_branch" if condition.item() else "else_branch"])
+                )
+                continue
+            for subgraph in node.subgraphs:
+                fold(subgraph)
+            if (results := _value_of(node, model, compile_constants)) is None:
+                graph.nodes.append(node)
+            else:
+                model.constants.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
+
+    with jax.enable_x64(True):
+        fold(model.graph)
+
+
+def _inlined(node: Node, branch: Graph) -> list[Node]:
+    pairs = zip(branch.outputs, node.outputs, strict=False)
+    return branch.nodes + [Node(OPERATORS["Identity"][-1], [inner], [outer], {}, node.origin) for inner, outer in pairs]
+
+
+def _value_of(node: Node, model: Model, compile_constants: bool) -> Sequence[Any] | None:
+    op = node.op
+    if op.random or op.on_host or node.subgraphs or not all(name in model.constants for name in node.inputs if name):
+        return None
+    inputs = [model.constants[name] if name else None for name in node.inputs]
+    limit = sum(x.size for x in inputs if x is not None) + FOLDED_GROWTH
+    try:
+        if node.kind in (*SHAPE_READERS, "Identity"):
+            results = op.function(*inputs, **node.attributes)
+        elif (results := run_on_host(node, inputs, limit)) is NotImplemented:
+            if not compile_constants or op.container or any(x is not None and x.dtype == object for x in inputs):
+                return None
+            results = _compiled_value(node, inputs, limit)
+    except (BridgeError, NeedsCut, ValueError, TypeError, IndexError, ArithmeticError):
+        return None
+    results = results if isinstance(results, tuple) else (results,)
+    if any(node.outputs[len(results) :]) or not all(isinstance(x, (np.ndarray, np.generic)) for x in results):
+        return None
+    return [np.asarray(x) for x in results]
+
+
+def _compiled_value(node: Node, inputs: list[Any], limit: int) -> Any:
+    """The node's results by XLA, or None if they are too large or an index is out of range."""
+    on_host = {*node.inputs_among(node.op.host_inputs), *node.inputs_among(node.op.constant_inputs)}
+    fixed = {name: x for name, x in zip(node.inputs, inputs, strict=True) if name}
+    operands = {
+        name: fixed.pop(name) for name in list(fixed) if name not in on_host and fixed[name].dtype.kind in "fiub"
+    }
+
+    def compute(values: dict[str, Any]) -> Any:
+        values = {**values, **fixed}
+        with Trace(Weights()).active() as state:
+            evaluate([node], values)
+            results = [layouts.settled(device_value(values[name])) if name else np.zeros(()) for name in node.outputs]
+            return tuple(results), state.fault
+
+    traced = jax.jit(compute).trace(operands)
+    if sum(math.prod(each.shape) for each in jax.tree.leaves(traced.out_info)) > 2 * limit:
+        return None
+    results, fault = traced.lower().compile()(operands)
+    return None if fault is not None and np.asarray(fault)[0] else tuple(map(to_numpy, results))

@@ -1,0 +1,67 @@
+"""What all the stages of a session share, and what belongs to a single run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+import jaxops
+from jaxops._lowerings import active_schedule
+from onnx_bridge._errors import ExecutionError
+from onnx_bridge._graph import Model
+from onnx_bridge._runtime.placement import Placement
+from onnx_bridge._runtime.weights import ResidentWeights
+
+
+@dataclasses.dataclass(eq=False)
+class Environment:
+    model: Model
+    placement: Placement
+    padding: bool = True
+    buckets: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # empty for "never pad this"
+    precision: str = "float32"
+    schedule: jaxops.Schedule | None = None
+    observer: Callable[..., None] | None = None
+
+    def __post_init__(self) -> None:
+        self.weights = ResidentWeights(self.model.constants, self.placement.weight)
+        self.varying: set[str] = set()  # dimensions that `warmup` has announced
+        self.small_batches = True  # whether batches under 8 have buckets of their own
+
+    @contextlib.contextmanager
+    def lowering(self) -> Iterator[None]:
+        """The settings under which this session traces, whatever its caller's are."""
+        with (
+            jaxops.use_platform(self.placement.device.platform),
+            jaxops.use_precision(self.precision),
+            active_schedule(self.schedule),
+            jax.default_device(self.placement.device),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            yield
+
+    def dimension_name(self, value: str, axis: int) -> str:
+        """The name that the file gives to an axis, or else "value[axis]"."""
+        shape = getattr(self.model.types.get(value), "shape", None) or ()
+        declared = shape[axis] if axis < len(shape) else None
+        return declared if isinstance(declared, str) and declared != "?" else f"{value}[{axis}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The options of one run."""
+
+    options: Any = None  # whatever has a `terminate` flag
+    donated: frozenset[str] = frozenset()
+    check_indices: bool = True
+
+    def keeping(self, donatable: frozenset[str]) -> "Call":
+        """This call, donating only what is in `donatable`."""
+        return dataclasses.replace(self, donated=self.donated & donatable) if self.donated else self
+
+    def check_running(self) -> None:
+        if self.options is not None and self.options.terminate:
+            raise ExecutionError("the run was stopped, because RunOptions.terminate is set")

@@ -1,0 +1,50 @@
+"""Values between stages: NumPy arrays, device arrays that may be padded, sequences, and None."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx_bridge._shapes.padded import PaddedArray, raw
+from onnx_bridge._types import Float6Array
+
+
+def to_numpy(value: Any) -> Any:
+    """`value` on the host at its true size. It may share memory with the device or with a constant."""
+    if isinstance(value, (jax.Array, np.generic)):
+        return np.asarray(value)
+    if isinstance(value, PaddedArray):
+        return np.asarray(value.data)[tuple(map(slice, value.sizes))]
+    if isinstance(value, Float6Array):
+        return to_numpy(value.codes).view(value.dtype)
+    return [to_numpy(each) for each in value] if isinstance(value, list) else value
+
+
+def to_owned_numpy(value: Any) -> Any:
+    """`value` in writable arrays that nothing else refers to."""
+    if isinstance(value, list):
+        return value if value and isinstance(value[0], dict) else [to_owned_numpy(each) for each in value]
+    value = to_numpy(value)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def fitted(value: Any, capacities: tuple[int, ...], *, on_host: bool) -> Any:
+    """The real part of `value` in an array of shape `capacities`.
+
+    On the device this compiles once for each shape, so the host does it wherever it shares the memory.
+    """
+    data = raw(value)
+    if data.shape == capacities:
+        return data
+    window = tuple(map(slice, value.shape))
+    if not on_host and isinstance(data, jax.Array):
+        return jnp.pad(data[window], [(0, full - size) for full, size in zip(capacities, value.shape, strict=True)])
+    result = blank(capacities, data.dtype)
+    result[window] = np.asarray(data)[window]
+    return result
+
+
+def blank(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """The array that a value is padded into. No answer depends on what it holds."""
+    return np.zeros(shape, dtype)

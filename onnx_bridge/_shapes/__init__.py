@@ -1,0 +1,1 @@
+"""Sizes known only at run time, and arrays padded to hold them."""

@@ -1,0 +1,73 @@
+"""The `onnx.backend` interface, on top of `InferenceSession`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import BackendRep
+
+from onnx_bridge._errors import BridgeError, InputError
+from onnx_bridge._runtime.placement import find_device
+from onnx_bridge._session import InferenceSession
+
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class PreparedModel(BackendRep):
+    """A loaded model that takes its inputs in the graph's order, or by name."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self.session = session
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if not isinstance(inputs, Mapping):
+            inputs = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+            names = list(self.session._inputs)
+            if len(inputs) > len(names):
+                raise InputError(f"the model takes the {len(names)} inputs {names}, got {len(inputs)}")
+            inputs = dict(zip(names, inputs, strict=False))
+        return tuple(self.session.run(None, inputs))
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
+    """Load `model` for "CPU", "CUDA" or "TPU". `options` go to `InferenceSession`."""
+    ignored = ("rtol", "atol")  # ONNX's test runner passes a case's tolerances along
+    return PreparedModel(
+        InferenceSession(model, device=device, **{k: v for k, v in options.items() if k not in ignored})
+    )
+
+
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    """Load `model` and run it once."""
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
+) -> tuple[Any, ...]:
+    """Run a single node, at `opset_version=` or else at the newest opset."""
+    feed = dict(zip(filter(None, node.input), inputs, strict=True))
+    values = [[onnx.ValueInfoProto(name=name) for name in names if name] for names in (feed, node.output)]
+    version = options.pop("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
+    opsets = [onnx.helper.make_opsetid(node.domain, version)]
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *values), opset_imports=opsets)
+    return run_model(model, feed, device, **options)
+
+
+def supports_device(device: str) -> bool:
+    """Whether JAX sees such a device."""
+    try:
+        find_device(device)
+    except BridgeError:
+        return False
+    return True
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Whether `model` loads for `device`."""
+    try:
+        prepare(model, device, **options)
+    except BridgeError:
+        return False
+    return True

@@ -1,0 +1,185 @@
+"""Building small models, and checking one in every way that the bridge can run it."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import jaxops
+import onnx_bridge
+from onnx_bridge._runtime import values
+from onnx_bridge._runtime.stage import Stage
+
+OTHER_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "ai.onnx.preview.training": 1}
+
+
+def parse(text, opset=21):
+    """A model from a graph in ONNX's text syntax."""
+    domains = "".join(f', "{domain}" : {version}' for domain, version in OTHER_DOMAINS.items())
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{domains}]>\n{text}')
+
+
+def single(op_type, *inputs, outputs=1, opset=21, domain="", domain_version=None, **attributes):
+    """A model of one node, and its feed. The inputs are named x0, x1, ...; None omits one."""
+    feed = {f"x{at}": np.asarray(x) for at, x in enumerate(inputs) if x is not None}
+    names = [f"y{at}" for at in range(outputs)]
+    node = helper.make_node(
+        op_type,
+        ["" if x is None else f"x{at}" for at, x in enumerate(inputs)],
+        names,
+        "node",
+        domain=domain,
+        **attributes,
+    )
+    declared = [helper.make_tensor_value_info(name, _type_code(x), [None] * x.ndim) for name, x in feed.items()]
+    graph = helper.make_graph([node], "single", declared, [onnx.ValueInfoProto(name=name) for name in names])
+    opsets = {"": opset} | ({domain: domain_version or OTHER_DOMAINS.get(domain, 1)} if domain else {})
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*each) for each in opsets.items()], ir_version=10
+    ), feed
+
+
+def _type_code(x):
+    return onnx.TensorProto.STRING if x.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(x.dtype)
+
+
+def with_constants(model, feed, names=None):
+    """The model with the inputs in `names`, by default all, as initializers; and the rest of the feed."""
+    names = set(feed if names is None else names)
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    kept = [value for value in model.graph.input if value.name not in names]
+    del model.graph.input[:]
+    model.graph.input.extend(kept)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(feed[name]), name) for name in sorted(names))
+    return model, {name: x for name, x in feed.items() if name not in names}
+
+
+def run(model, feed, **options):
+    return onnx_bridge.InferenceSession(model, **options).run(None, feed)
+
+
+def onnxruntime_outputs(model, feed):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feed)
+
+
+def reference_outputs(model, feed):
+    return ReferenceEvaluator(model).run(None, feed)
+
+
+def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
+    """Equal types and shapes; equal values, within the tolerance for floats only."""
+    if isinstance(expected, (list, tuple)):
+        assert len(actual) == len(expected)
+        for got, want in zip(actual, expected, strict=True):
+            assert_same(got, want, rtol, atol)
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        np.testing.assert_allclose(list(actual.values()), list(expected.values()), rtol, atol)
+    elif expected is None:
+        assert actual is None
+    else:
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        expected = expected.astype(object) if expected.dtype.kind == "U" else expected
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype != object and jnp.issubdtype(expected.dtype, jnp.floating):
+            np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol, atol)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+def _garbage(shape, dtype):
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.full(shape, np.nan).astype(dtype)
+    return np.full(shape, True if dtype.kind == "b" else jnp.iinfo(dtype).max, dtype)
+
+
+def stages(program):
+    for step in program.steps:
+        yield from [step] if isinstance(step, Stage) else (s for inner in step.programs.values() for s in stages(inner))
+
+
+@contextlib.contextmanager
+def hostile_padding():
+    """Inside this block, padding holds NaN and the largest integer."""
+    with mock.patch.object(values, "blank", _garbage):
+        yield
+
+
+class _Everything:
+    def __contains__(self, name):
+        return True
+
+
+def padded_session(model, vary=None):
+    """A session that pads from its first call: the dimensions in `vary`, such as "x0[2]", or else all it can."""
+    session = onnx_bridge.InferenceSession(model)
+    session._environment.varying = _Everything() if vary is None else set(vary)
+    session._environment.small_batches = False
+    return session
+
+
+def run_padded(model, feed, vary=None):
+    """Run with padded inputs. Every dimension in `vary` must stay padded, and no rule may fail."""
+    session = padded_session(model, vary)
+    with hostile_padding():
+        outputs = session.run(None, feed)
+    exact = {name: why for stage in stages(session._program) for name, why in stage.exact_because.items()}
+    assert not [why for name, why in exact.items() if why.startswith("padding failed") or name in (vary or ())], exact
+    padded = {name for stage in stages(session._program) for name in stage.capacities}
+    assert padded >= set(vary or ()), f"{set(vary) - padded} were never padded; a dimension needs a size over 1"
+    return outputs
+
+
+def check(model, feed, expected=onnxruntime_outputs, *, vary=(), weights=None, rtol=1e-4, atol=1e-5):
+    """Compare with `expected`, a list of outputs or an oracle: fed, as constants, and padded along `vary`.
+
+    With `weights`, only those inputs become constants, as in a real model; they are constants when padded too.
+    """
+    expected = expected(model, feed) if callable(expected) else expected
+    assert_same(run(model, feed), expected, rtol, atol)
+    assert_same(run(*with_constants(model, feed, weights)), expected, rtol, atol)
+    if vary:
+        assert_same(run_padded(*with_constants(model, feed, weights or ()), vary), expected, rtol, atol)
+
+
+def check_gradient(model, feed, wrt=None, *, rtol=2e-2, step=1e-2):
+    """Compare `to_jax`'s gradient, along a random direction, with central differences. 64-bit mode is off.
+
+    Float inputs in `wrt`, by default all, are differentiated. Others are fixed at import.
+    """
+    wrt = [name for name, x in feed.items() if x.dtype.kind == "f"] if wrt is None else wrt
+    fn, params = onnx_bridge.to_jax(model, static_inputs={name: x for name, x in feed.items() if name not in wrt})
+    rng = np.random.default_rng(0)
+
+    def loss(inputs):
+        outputs = [y for y in jax.tree.leaves(fn(params, inputs)) if jnp.issubdtype(y.dtype, jnp.floating)]
+        return sum(jnp.vdot(y, np.cos(np.arange(y.size, dtype=np.float32))) for y in outputs)
+
+    inputs = {name: feed[name] for name in wrt}
+    direction = {name: rng.uniform(-1, 1, x.shape).astype(x.dtype) for name, x in inputs.items()}
+    both = jax.jit(jax.value_and_grad(loss))
+    slope = sum(np.vdot(both(inputs)[1][name], direction[name]) for name in wrt)
+    ahead, behind = (
+        both({name: x + x.dtype.type(h) * direction[name] for name, x in inputs.items()})[0] for h in (step, -step)
+    )
+    assert abs(slope) > 1e-4, "the gradient is zero, so this check says nothing"
+    np.testing.assert_allclose(slope, (ahead - behind) / (2 * step), rtol, 1e-3)
+
+
+def check_lowers(model, feed, static=()):
+    """The model lowers for a GPU and a TPU, with each one's own rules, on a machine that has neither."""
+    fn, params = onnx_bridge.to_jax(model, static_inputs={name: feed[name] for name in static})
+    inputs = {name: x for name, x in feed.items() if name not in static}
+    for platform in ("cuda", "tpu"):
+        with jaxops.use_platform(platform):
+            function = jax.jit(lambda params, inputs: fn(params, inputs, key=jax.random.key(0)))
+            assert jax.export.export(function, platforms=[platform])(params, inputs).platforms == (platform,)
