@@ -1,0 +1,117 @@
+"""Normalisations that take their statistics from the input, over its true size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxops
+from jaxops._axes import normalize_axes, normalize_axis
+from jaxops._normalization import inverse_rms, moments, widened
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import layouts
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import align, fill, is_padded, padded, raw, require_static, valid
+from onnx_bridge._types import device_dtype
+
+
+def real_part(x: Any, axes: Sequence[int]) -> Array | None:
+    """The `where=` that keeps padding out of statistics over `axes`."""
+    return valid(x, axes) if is_padded(x, axes) else None
+
+
+def _trailing(x: Any, axis: int) -> range:
+    return range(normalize_axis(axis, x.ndim), x.ndim)
+
+
+def _statistic(value: Array, x: Any, axes: Sequence[int], stash_type: int) -> Any:
+    return padded(value.astype(device_dtype(stash_type)), [1 if at in axes else n for at, n in enumerate(x.shape)])
+
+
+@op("LayerNormalization", padding=aware)  # ONNX Runtime has it below opset 17 too
+def layer_normalization(
+    x: Any,
+    scale: Any,
+    bias: Any = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    output_count: int,
+) -> Any:
+    axes = _trailing(x, axis)
+    (x, *weights), _ = align(x, *(each for each in (scale, bias) if each is not None))
+    where = real_part(x, axes)
+    y = padded(jaxops.layer_norm(raw(x), *map(raw, weights), axis=axes, epsilon=epsilon, where=where), x.shape)
+    if output_count == 1:
+        return y
+    _, mean, variance = moments(raw(x), axes, where)
+    return y, *(_statistic(each, x, axes, stash_type) for each in (mean, lax.rsqrt(variance + epsilon)))
+
+
+@op("RMSNormalization", since=23, padding=aware)
+@op("SimplifiedLayerNormalization", padding=aware)  # ONNX Runtime's older name for it, in either domain
+@op("com.microsoft::SimplifiedLayerNormalization", padding=aware)
+def rms_normalization(
+    x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, output_count: int
+) -> Any:
+    axes = _trailing(x, axis)
+    (x, scale), _ = align(x, scale)
+    where = real_part(x, axes)
+    y = jaxops.rms_norm(widened(raw(x)), raw(scale), axis=axes, epsilon=epsilon, where=where)
+    y = padded(y.astype(scale.dtype), x.shape)
+    return y if output_count == 1 else (y, _statistic(inverse_rms(raw(x), axes, epsilon, where), x, axes, stash_type))
+
+
+def _by_channel(function: Any, x: Any, scale: Any, bias: Any, channels_last: bool, **options: Any) -> Any:
+    if x.ndim > 1:
+        require_static(x, [-1 if channels_last else 1])
+    require_static(scale)
+    require_static(bias)
+    where = real_part(x, range(1, x.ndim))
+    return padded(function(raw(x), scale, bias, channels_last=channels_last, where=where, **options), x.shape)
+
+
+@op("InstanceNormalization", since=6, padding=aware, layout=layouts.channels_last())
+def instance_normalization(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5, channels_last: bool = False) -> Any:
+    return _by_channel(jaxops.instance_norm, x, scale, bias, channels_last, epsilon=epsilon)
+
+
+@op("GroupNormalization", since=18, padding=aware, layout=layouts.channels_last())
+def group_normalization(
+    x: Any,
+    scale: Any,
+    bias: Any,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    channels_last: bool = False,
+    opset: int,
+) -> Any:
+    if opset < 21 and scale.shape == bias.shape == (num_groups,):  # one value for each group
+        repeats = int(x.shape[-1 if channels_last else 1]) // num_groups
+        scale, bias = (jnp.repeat(padded(raw(each), [num_groups]), repeats) for each in (scale, bias))
+    return _by_channel(jaxops.group_norm, x, scale, bias, channels_last, groups=num_groups, epsilon=epsilon)
+
+
+@op("LpNormalization", padding=aware, layout=layouts.along_axis(-1))
+def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, got {p}")
+    axis = normalize_axis(axis, x.ndim)
+    wide = widened(fill(x, 0, [axis]))
+    total = jnp.sum(jnp.abs(wide) if p == 1 else wide * wide, axis, keepdims=True)
+    safe = jnp.where(total == 0, 1, total)
+    y = jnp.where(total == 0, 0, wide / (safe if p == 1 else jnp.sqrt(safe)))
+    return padded(y.astype(x.dtype), x.shape)
+
+
+@op("MeanVarianceNormalization", since=9, padding=aware)
+def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    axes = normalize_axes(axes or range(x.ndim), x.ndim)
+    centred, _, variance = moments(raw(x), axes, real_part(x, axes))
+    # The square root's slope at zero is infinite, and would turn a constant slice's gradient into NaN.
+    deviation = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    return padded((centred / (deviation + epsilon)).astype(x.dtype), x.shape)
