@@ -1,0 +1,21 @@
+"""XLA's own convolution, channels-first. Between two such layers, the transposes cancel."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._conv.direct import convolve
+from jaxops._conv.problem import Problem
+
+
+def fits(problem: Problem) -> bool:
+    return True
+
+
+def prepare(weights: Any, groups: int) -> Any:
+    return weights
+
+
+def apply(x: Array, weights: Array, problem: Problem) -> Array:
+    return jnp.moveaxis(convolve(jnp.moveaxis(x, -1, 1), weights, problem, None), 1, -1)
