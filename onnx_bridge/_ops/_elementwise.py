@@ -1,0 +1,48 @@
+"""What the elementwise operators share: their declaration, and checks on their inputs' types."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._casting import is_float, widened
+from onnx_bridge._runtime import layouts
+from onnx_bridge._shapes import families
+
+ELEMENTWISE: dict[str, Any] = {"padding": families.elementwise, "layout": layouts.elementwise}
+
+
+def same_type(*inputs: Any) -> None:
+    """Refuse inputs that JAX would promote to one type, since ONNX never does."""
+    dtypes = list(dict.fromkeys(str(x.dtype) for x in inputs if x is not None))
+    if len(dtypes) > 1:
+        raise ValueError(f"its inputs must have the same type, got {' and '.join(dtypes)}")
+
+
+def require_float(x: Any) -> None:
+    if not is_float(x.dtype):
+        raise ValueError(f"it takes floating-point numbers, got {x.dtype}")
+
+
+def require_bool(x: Any) -> None:
+    if x.dtype != bool:
+        raise ValueError(f"it takes booleans, got {x.dtype}")
+
+
+def require_integer(x: Any) -> None:
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise ValueError(f"it takes integers, got {x.dtype}")
+
+
+def on_floats(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For an adapter whose inputs share one float type. Half precision is calculated in float32 and rounded once."""
+
+    @functools.wraps(function)
+    def adapter(*inputs: Array, **attributes: Any) -> Array:
+        same_type(*inputs)
+        require_float(inputs[0])
+        return function(*map(widened, inputs), **attributes).astype(inputs[0].dtype)
+
+    return adapter

@@ -1,0 +1,155 @@
+"""Activation functions. Each lets NaN through, unless its definition replaces it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._casting import is_float, widened
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops._elementwise import ELEMENTWISE, on_floats, same_type
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._runtime import layouts
+from onnx_bridge._shapes import families
+from onnx_bridge._shapes.padded import match, padded, raw
+
+
+@op("Relu", **ELEMENTWISE)
+def relu(x: Array) -> Array:
+    return jax.nn.relu(x)
+
+
+@op("LeakyRelu", **ELEMENTWISE)
+@on_floats
+def leaky_relu(x: Array, *, alpha: float = float(np.float32(0.01))) -> Array:
+    return jnp.where(x < 0, alpha * x, x)
+
+
+@op("PRelu", since=7, **ELEMENTWISE)
+def prelu(x: Array, slope: Array) -> Array:
+    same_type(x, slope)
+    return jnp.where(x < 0, slope * x, x)
+
+
+@op("ThresholdedRelu", since=10, **ELEMENTWISE)
+@on_floats
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > alpha, x, 0)
+
+
+@op("Shrink", since=9, **ELEMENTWISE)
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    wide = widened(x) if is_float(x.dtype) else x.astype(float)
+    return jnp.where(wide < -lambd, wide + bias, jnp.where(wide > lambd, wide - bias, 0)).astype(x.dtype)
+
+
+@op("Elu", **ELEMENTWISE)
+@on_floats
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jax.nn.elu(x, alpha)
+
+
+@op("Celu", since=12, **ELEMENTWISE)
+@on_floats
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
+
+
+@op("Selu", since=6, **ELEMENTWISE)
+@on_floats
+def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
+    return gamma * jax.nn.elu(x, alpha)
+
+
+@op("Sigmoid", **ELEMENTWISE)
+@on_floats
+def sigmoid(x: Array) -> Array:
+    return lax.logistic(x)
+
+
+@op("HardSigmoid", **ELEMENTWISE)
+@on_floats
+def hard_sigmoid(x: Array, *, alpha: float = float(np.float32(0.2)), beta: float = 0.5) -> Array:
+    return jnp.clip(alpha * x + beta, 0, 1)
+
+
+@op("HardSwish", since=14, **ELEMENTWISE)
+@on_floats
+def hard_swish(x: Array) -> Array:
+    return x * jnp.clip(x * (1 / 6) + 0.5, 0, 1)
+
+
+@op("Softplus", **ELEMENTWISE)
+@on_floats
+def softplus(x: Array) -> Array:
+    return jax.nn.softplus(x)
+
+
+@op("Softsign", **ELEMENTWISE)
+@on_floats
+def softsign(x: Array) -> Array:
+    return x / (1 + jnp.abs(x))
+
+
+@op("Mish", since=18, **ELEMENTWISE)
+@on_floats
+def mish(x: Array) -> Array:
+    return x * jnp.tanh(jax.nn.softplus(x))
+
+
+@op("Swish", since=24, **ELEMENTWISE)
+@on_floats
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return x * lax.logistic(alpha * x)
+
+
+@op("Gelu", since=20, **ELEMENTWISE)
+@on_floats
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
+    if approximate == "tanh":
+        return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def _gated(activation: Callable[..., Array], gate: Any, value: Any, **attributes: Any) -> Any:
+    if gate.ndim != value.ndim:
+        raise ValueError(f"its inputs must have the same shape, got {list(gate.shape)} and {list(value.shape)}")
+    same_type(gate, value)
+    for axis in range(gate.ndim):
+        gate, value = match((gate, axis), (value, axis))
+    product = activation(widened(raw(gate)), **attributes) * widened(raw(value))
+    return padded(product.astype(gate.dtype), gate.shape)
+
+
+@op("SwiGLU", since=28, padding=families.aware)
+def swiglu(gate: Any, value: Any, *, alpha: float = 1.0) -> Any:
+    return _gated(swish, gate, value, alpha=alpha)
+
+
+@op("GeGLU", since=29, padding=families.aware)
+def geglu(gate: Any, value: Any, *, approximate: str = "none") -> Any:
+    return _gated(gelu, gate, value, approximate=approximate)
+
+
+@op("Clip", since=11, frozen_inputs=["low", "high"], padding=families.same_shape, layout=layouts.elementwise)
+def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    same_type(x, low, high)
+    for bound in (low, high):
+        if bound is not None and bound.size != 1:
+            raise ValueError(f"min and max must be scalars, got shape {list(bound.shape)}")
+    limits = jnp.finfo(x.dtype) if is_float(x.dtype) else jnp.iinfo(x.dtype)
+    low = jnp.asarray(np.array(limits.min, x.dtype)) if low is None else low.reshape(())
+    high = jnp.asarray(np.array(limits.max, x.dtype)) if high is None else high.reshape(())
+    return jnp.minimum(jnp.maximum(x, low), high)
+
+
+@rewrite("Clip")
+def clip_by_attributes(b: Builder, x: str, *, min: float | None = None, max: float | None = None) -> str:
+    bounds = ("" if each is None else b.add("CastLike", b.constant(np.float32(each)), x) for each in (min, max))
+    return b.add("Clip", x, *bounds)

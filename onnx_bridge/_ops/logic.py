@@ -1,0 +1,73 @@
+"""Comparisons, logic on booleans and on bits, and selection."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+import jaxops
+from onnx_bridge._ops._elementwise import ELEMENTWISE, require_bool, require_integer, same_type
+from onnx_bridge._registry import op
+
+_DISCRETE: dict[str, Any] = {**ELEMENTWISE, "differentiable": False}
+
+
+def _declare(kind: str, since: int, function: Callable[..., Array], check: Callable[[Any], None] | None = None) -> None:
+    @op(kind, since=since, **_DISCRETE)
+    def adapter(a: Array, b: Array) -> Array:
+        same_type(a, b)
+        if check is not None:
+            check(a)
+        return function(a, b)
+
+
+_declare("Equal", 7, jnp.equal)
+_declare("Less", 7, jnp.less)
+_declare("Greater", 7, jnp.greater)
+_declare("LessOrEqual", 12, jnp.less_equal)
+_declare("GreaterOrEqual", 12, jnp.greater_equal)
+_declare("And", 7, jnp.logical_and, require_bool)
+_declare("Or", 7, jnp.logical_or, require_bool)
+_declare("Xor", 7, jnp.logical_xor, require_bool)
+_declare("BitwiseAnd", 18, jnp.bitwise_and, require_integer)
+_declare("BitwiseOr", 18, jnp.bitwise_or, require_integer)
+_declare("BitwiseXor", 18, jnp.bitwise_xor, require_integer)
+
+
+@op("Not", **_DISCRETE)
+def logical_not(x: Array) -> Array:
+    require_bool(x)
+    return ~x
+
+
+@op("BitwiseNot", since=18, **_DISCRETE)
+def bitwise_not(x: Array) -> Array:
+    require_integer(x)
+    return ~x
+
+
+@op("BitShift", since=11, **_DISCRETE)
+def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
+    same_type(x, amount)
+    require_integer(x)
+    if direction not in ("LEFT", "RIGHT"):
+        raise ValueError(f"direction must be 'LEFT' or 'RIGHT', got {direction!r}")
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+@op("IsNaN", since=9, **_DISCRETE)
+def is_nan(x: Array) -> Array:
+    return jaxops.isnan(x)
+
+
+@op("IsInf", since=10, **_DISCRETE)
+def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    return jaxops.isinf(x, detect_negative=bool(detect_negative), detect_positive=bool(detect_positive))
+
+
+@op("Where", since=9, **ELEMENTWISE)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    require_bool(condition)
+    same_type(x, y)
+    return jaxops.where(condition, x, y)
