@@ -1,6 +1,26 @@
-"""Run ONNX models on JAX, or import them as ordinary JAX functions."""
+"""Run ONNX models on JAX, or import them as ordinary JAX functions.
+
+`import onnx_bridge as ort` serves programs that were written for ONNX Runtime's Python API.
+"""
 
 from onnx_bridge import backend
+from onnx_bridge._compat.binding import IOBinding, OrtValue
+from onnx_bridge._compat.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    ModelMetadata,
+    NodeArg,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+)
+from onnx_bridge._compat.providers import get_all_providers, get_available_providers, get_device
 from onnx_bridge._custom import CustomOps, register_op
 from onnx_bridge._errors import (
     BridgeError,
@@ -10,19 +30,45 @@ from onnx_bridge._errors import (
     ModelError,
     UnsupportedError,
 )
+from onnx_bridge._runtime.seeds import set_seed
+from onnx_bridge._save import save
 from onnx_bridge._session import InferenceSession
 from onnx_bridge._to_jax import to_jax
+
+# Clients compare this with ONNX Runtime's releases, so it names the one whose API is followed.
+# The release of this package is `jaxops.__version__`.
+__version__ = "1.32.0"
 
 __all__ = [
     "BridgeError",
     "CustomOps",
     "ExecutionError",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "IndexOutOfRangeError",
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
     "UnsupportedError",
     "backend",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
     "register_op",
+    "save",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes",
+    "set_seed",
     "to_jax",
 ]

@@ -54,6 +54,13 @@ def checked_value(name: str, declared: ValueType, value: Any, *, narrow: bool = 
     return Float6Array(value.view(np.uint8), value.dtype) if value.dtype in FLOAT6 else value
 
 
+def widened(value: jax.Array, declared: ValueType) -> jax.Array:
+    """`value` in the declared 64-bit type, if it has the 32-bit one that stands for it by default in JAX."""
+    wide = declared.dtype
+    stands_for = wide is not None and (wide.kind, wide.itemsize) == (value.dtype.kind, 8) and value.dtype.itemsize == 4
+    return value.astype(wide) if stands_for else value
+
+
 def _narrows(declared: np.dtype, given: np.dtype) -> bool:
     if object in (declared, given):
         return False

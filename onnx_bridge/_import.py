@@ -3,16 +3,12 @@
 import difflib
 from collections.abc import Collection, Sequence
 
-import onnx
-
 from onnx_bridge._custom import CustomOps, custom_operators
 from onnx_bridge._errors import InputError
 from onnx_bridge._loading.convert import Converter
 from onnx_bridge._loading.files import ModelFile
 from onnx_bridge._passes.cleanup import drop_unused
-from onnx_bridge._types import ValueType
-
-UNDECLARED = ValueType(onnx.TypeProto())
+from onnx_bridge._types import UNDECLARED
 
 
 class Imported:

@@ -1,6 +1,7 @@
 """ONNX's types in NumPy's and JAX's terms."""
 
 import dataclasses
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -71,9 +72,9 @@ class ValueType:
         dtype = numpy_dtype(tensor.elem_type) if tensor.elem_type else None
         return cls(proto, dtype, dims if tensor.HasField("shape") else None)
 
-    @property
+    @functools.cached_property
     def container(self) -> str | None:
-        """ "sequence", "optional" or "map"; None for a tensor."""
+        """One of "sequence", "optional" and "map"; None for a tensor."""
         kind = (self.proto.WhichOneof("value") or "").removesuffix("_type")
         return kind if kind in ("sequence", "optional", "map") else None
 
@@ -89,6 +90,11 @@ class ValueType:
             return self.element.holds_text
         return self.container == "map" or self.dtype == np.dtype(object)
 
+    def dimension_name(self, value: str, axis: int) -> str:
+        """The name that the file gives to an axis of `value`, or else "value[axis]"."""
+        declared = self.shape[axis] if self.shape and axis < len(self.shape) else None
+        return declared if isinstance(declared, str) and declared != "?" else f"{value}[{axis}]"
+
     def __str__(self) -> str:
         """The type as ONNX Runtime spells it."""
         if self.container == "map":
@@ -97,3 +103,6 @@ class ValueType:
         if self.container:
             return f"{'seq' if self.container == 'sequence' else 'optional'}({self.element})"
         return f"tensor({onnx.TensorProto.DataType.Name(self.proto.tensor_type.elem_type).lower()})"
+
+
+UNDECLARED = ValueType(onnx.TypeProto())

@@ -108,7 +108,8 @@ def range_(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: 
     else:
         working = jnp.promote_types(dtype, np.float32 if stash_type == 1 else np.float64)
         first, last, step = (apply("cast", each, np.dtype(working)) for each in (first, last, step))
-        steps = apply("ceil", apply("divide", apply("sub", last, first), step))
+        span, stride = (apply("cast", each, np.dtype(np.float64)) for each in (apply("sub", last, first), step))
+        steps = apply("ceil", apply("divide", span, stride))  # in float64, as ONNX Runtime and NumPy count
         if hint(steps) is not None and not np.isfinite(hint(steps)):
             raise ValueError(f"the range from {first} to {last} by {step} has no finite length")
         length = maximum(apply("cast", steps, np.dtype(np.int64)), 0)

@@ -13,6 +13,7 @@ from onnx_bridge._errors import ExecutionError
 from onnx_bridge._graph import Model
 from onnx_bridge._runtime.placement import Placement
 from onnx_bridge._runtime.weights import ResidentWeights
+from onnx_bridge._types import UNDECLARED
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,10 +45,7 @@ class Environment:
             yield
 
     def dimension_name(self, value: str, axis: int) -> str:
-        """The name that the file gives to an axis, or else "value[axis]"."""
-        shape = getattr(self.model.types.get(value), "shape", None) or ()
-        declared = shape[axis] if axis < len(shape) else None
-        return declared if isinstance(declared, str) and declared != "?" else f"{value}[{axis}]"
+        return self.model.types.get(value, UNDECLARED).dimension_name(value, axis)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Tracing and compiling one stage for one set of capacities."""
 
 import dataclasses
-import secrets
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from onnx_bridge._runtime.compiler import compiler_options
 from onnx_bridge._runtime.environment import Call, Environment
 from onnx_bridge._runtime.evaluator import evaluate
 from onnx_bridge._runtime.planner import StagePlan
+from onnx_bridge._runtime.seeds import next_seed
 from onnx_bridge._runtime.trace import NeedsCut, Trace
 from onnx_bridge._runtime.values import fitted
 from onnx_bridge._shapes.padded import PaddedArray, padded, raw
@@ -97,6 +97,7 @@ class Executable:
                 if state.sources:
                     raise NeedsCut([*state.sources.values()][-1], "the nodes after it need its size") from error
                 raise
+            donated = frozenset() if state.sources else donated  # a failed assumption runs the stage again
             self._compile(traced, types, environment, [name in donated for name in arguments.owners(plan)])
         self._checks = state.checks
         self._assumes = any(check.message is None for check in state.checks)
@@ -189,8 +190,8 @@ class Executable:
                 for tensor, shape in zip(tensors, self.shapes, strict=True)
             ]
             if self._placement.is_mesh:
-                operands = list(map(self._placement.put, operands, self._shardings))  # type: ignore[attr-defined]
-            seed = np.frombuffer(secrets.token_bytes(8), np.uint32) if self._random else None
+                operands = list(map(self._placement.put, operands, self._shardings))
+            seed = next_seed() if self._random else None
             results = self.compiled(self._weights, binding.roots, seed, *operands)
             if self._checks and (call.check_indices or self._assumes):
                 self._raise_fault(*np.asarray(results[-1]).tolist())

@@ -54,6 +54,18 @@ class Placement:
     def weight(self, value: HostArray, name: str, as_stored: bool) -> jax.Array:
         return jax.device_put(value, self.whole)
 
+    def adopt(self, value: Any) -> Any:
+        """A caller's input, on the right device, and safe from what the caller does while the device is at work."""
+        if isinstance(value, jax.Array):
+            return value if self.is_mesh or value.devices() == {self.device} else jax.device_put(value, self.whole)
+        if isinstance(value, list):
+            return [self.adopt(each) for each in value]
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    @staticmethod
+    def put(value: Any, sharding: Sharding) -> jax.Array:
+        return jax.device_put(value, sharding)
+
     def sharding(self, shape: tuple[int, ...]) -> Sharding:
         """For a stage's operand."""
         return self.whole

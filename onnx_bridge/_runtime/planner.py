@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
+import onnx
 
 from onnx_bridge._graph import Graph, Model, Node
 from onnx_bridge._shapes.host import HOST_KINDS, PREDICATES, SHAPE_READERS, SHRINKING
@@ -143,7 +144,7 @@ class Plan:
     def _host_cause(self, node: Node, facts: Facts, inner: list["Plan"]) -> str | None:
         if node.op.on_host:
             return "it runs on the host"
-        if facts.text or any(plan.text for plan in inner):
+        if facts.text or _casts_to_text(node) or any(plan.text for plan in inner):
             return "it handles strings or maps"
         if node.kind in _SEQUENCE_EDITS and self._producer.get(node.inputs[0]) not in self._demands:
             return "its sequence lies between stages"
@@ -165,6 +166,8 @@ class Plan:
             results = [plan._graph.outputs[node.kind == "Loop" :] for plan in inner]
             flags = [list(map(plan._is_text, names)) for plan, names in zip(inner, results, strict=True)]
             return [name for name, *each in zip(node.outputs, *flags, strict=False) if any(each)]
+        if node.kind in ("Cast", "CastLike"):
+            return node.outputs if _casts_to_text(node) or facts.text & {*node.inputs[1:]} else []
         return text_results(node) if facts.text else []
 
     def _assemble(self) -> list[StagePlan | HostPlan]:
@@ -220,6 +223,10 @@ class Plan:
 def _operands(node: Node) -> list[str]:
     """The inputs whose values a host kernel reads."""
     return node.inputs[:1] if node.kind == "CastLike" else list(filter(None, node.inputs))
+
+
+def _casts_to_text(node: Node) -> bool:
+    return node.kind == "Cast" and node.attributes["to"] == onnx.TensorProto.STRING
 
 
 def text_results(node: Node) -> list[str]:

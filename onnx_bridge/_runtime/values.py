@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx_bridge._runtime.placement import Placement
 from onnx_bridge._shapes.padded import PaddedArray, raw
-from onnx_bridge._types import Float6Array
+from onnx_bridge._types import FLOAT6, Float6Array
 
 
 def to_numpy(value: Any) -> Any:
@@ -27,6 +28,17 @@ def to_owned_numpy(value: Any) -> Any:
         return value if value and isinstance(value[0], dict) else [to_owned_numpy(each) for each in value]
     value = to_numpy(value)
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def to_device_array(value: Any, placement: Placement) -> Any:
+    """`value` in JAX arrays of its true size. Strings, maps and float6 stay on the host."""
+    if isinstance(value, list):
+        return [to_device_array(each, placement) for each in value]
+    if isinstance(value, PaddedArray):
+        value = fitted(value, value.shape, on_host=placement.shares_host_memory)
+    if isinstance(value, np.ndarray) and value.dtype != object and value.dtype not in FLOAT6:
+        return placement.put(value.copy(), placement.whole)
+    return value if isinstance(value, jax.Array) else to_owned_numpy(value)
 
 
 def fitted(value: Any, capacities: tuple[int, ...], *, on_host: bool) -> Any:

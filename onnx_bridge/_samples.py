@@ -1,0 +1,75 @@
+"""Inputs made up from a model's signature, for warming up and timing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx_bridge._errors import InputError
+from onnx_bridge._limits import check_tensor_size
+from onnx_bridge._types import ValueType
+
+
+def open_dimensions(types: Mapping[str, ValueType]) -> list[str]:
+    """The names of the inputs' dimensions that have no fixed size."""
+    names = (
+        declared.dimension_name(name, axis)
+        for name, declared in types.items()
+        for axis, size in enumerate(declared.shape or ())
+        if not isinstance(size, int)
+    )
+    return list(dict.fromkeys(names))
+
+
+def check_dimensions(types: Mapping[str, ValueType], names: Any) -> None:
+    known = open_dimensions(types)
+    for name in names:
+        if name not in known:
+            raise InputError(f"the model has no open dimension named {name!r}; it has {known or 'none'}")
+
+
+def sample_inputs(
+    types: Mapping[str, ValueType], sizes: Mapping[str, int], given: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A feed with the dimensions in `sizes`. Inputs in `given` are kept, and repeated or cut to those sizes.
+
+    Other dimensions follow the given inputs, or else are 1 for a batch, 224 for an image's sides and 32. Floats
+    are drawn from [0, 1). Integers are 1, which suits masks, lengths and almost every table.
+    """
+    check_dimensions(types, sizes)
+    feed, known, rng = dict(given or {}), dict(sizes), np.random.default_rng(0)
+    for name in feed.keys() & types.keys():
+        for axis, size in enumerate(np.shape(feed[name]) if types[name].container is None else ()):
+            if (dimension := types[name].dimension_name(name, axis)) in sizes and size:
+                feed[name] = np.take(feed[name], np.arange(sizes[dimension]), axis, mode="wrap")
+            known.setdefault(dimension, size)
+    for name, declared in types.items():
+        if name in feed or declared.container == "optional":
+            continue
+        if declared.dtype is None or declared.shape is None:
+            raise InputError(f"input '{name}' is {declared} of unknown shape, so it cannot be generated; supply it")
+        shape = []
+        for axis, size in enumerate(declared.shape):
+            shape.append(
+                size
+                if isinstance(size, int)
+                else known.setdefault(declared.dimension_name(name, axis), _usual_size(declared, axis))
+            )
+        try:
+            check_tensor_size(shape, 8)
+        except ValueError as error:
+            raise InputError(f"input '{name}': {error}") from None
+        if jnp.issubdtype(declared.dtype, jnp.inexact):
+            feed[name] = rng.random(shape).astype(declared.dtype)
+        else:
+            feed[name] = np.full(shape, "a" if declared.dtype.kind == "O" else 1, declared.dtype)
+    return feed
+
+
+def _usual_size(declared: ValueType, axis: int) -> int:
+    shape = declared.shape or ()
+    if axis == 0:
+        return 1
+    is_image = len(shape) == 4 and sum(not isinstance(size, int) for size in shape[1:]) == 2
+    return 224 if is_image else 32
