@@ -1,0 +1,61 @@
+"""Layers around an exact product of 8-bit codes."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxops._quantization import linear
+from onnx_bridge._graph import Builder
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._shapes import families
+
+
+@op(
+    "jaxops::Rescale",
+    frozen_inputs=["a_scale", "b_scale", "y_scale"],
+    padding=families.elementwise,
+    differentiable=False,
+)
+def rescale(
+    sums: Array, a_scale: Array, b_scale: Array, y_scale: Any = None, y_zero_point: Any = None, *, alpha: float = 1.0
+) -> Array:
+    return linear.rescale(sums, a_scale, b_scale, y_scale, y_zero_point, alpha=alpha)
+
+
+@rewrite("com.microsoft::MatMulIntegerToFloat", differentiable=False)
+def matmul_integer_to_float(
+    b: Builder, x: str, w: str, x_scale: str, w_scale: str, x_zero: str = "", w_zero: str = "", bias: str = ""
+) -> str:
+    y = b.add("jaxops::Rescale", b.add("MatMulInteger", x, w, x_zero, w_zero), x_scale, w_scale)
+    return b.add("Add", y, bias) if bias else y
+
+
+@rewrite("com.microsoft::DynamicQuantizeMatMul", differentiable=False)
+def dynamic_quantize_matmul(b: Builder, x: str, w: str, w_scale: str, w_zero: str = "", bias: str = "") -> str:
+    codes, scale, zero = b.add_many("DynamicQuantizeLinear", [x], 3)
+    return matmul_integer_to_float(b, codes, w, scale, w_scale, zero, w_zero, bias)
+
+
+@rewrite("com.microsoft::QGemm", differentiable=False)
+def gemm(
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str,
+    w: str,
+    w_scale: str,
+    w_zero: str = "",
+    bias: str = "",
+    y_scale: str = "",
+    y_zero: str = "",
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> str:
+    if y_zero and not y_scale:
+        raise ValueError("y_zero_point needs y_scale")
+    x, w = (b.add("Transpose", each, perm=(1, 0)) if flip else each for each, flip in ((x, transA), (w, transB)))
+    sums = b.add("MatMulInteger", x, w, x_zero, w_zero)
+    sums = b.add("Add", sums, bias) if bias else sums
+    return b.add("jaxops::Rescale", sums, x_scale, w_scale, y_scale, y_zero, alpha=alpha)

@@ -1,0 +1,196 @@
+"""Operators on codes that are defined as: dequantise, the standard operator, quantise."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._registry import find_operator, op, rewrite
+from onnx_bridge._runtime import layouts
+from onnx_bridge._shapes.families import aware
+
+_POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
+_CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
+
+@op("jaxops::ZeroOfType", padding=aware, layout=layouts.transparent, differentiable=False)
+def zero_of_type(x: Any) -> Any:
+    return jnp.zeros((), x.dtype)
+
+
+@op("jaxops::MoveAxis", padding=aware, layout=layouts.transparent)
+def move_axis(x: Any, *, source: int, destination: int) -> Any:
+    """A Transpose for a tensor whose rank the file need not tell."""
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return layouts.transposed(x, order)
+
+
+def _real(b: Builder, x: str, scale: str, zero_point: str) -> str:
+    return b.add("DequantizeLinear", x, scale, zero_point)
+
+
+def _coded(b: Builder, y: str, scale: str, zero_point: str, like: str) -> str:
+    """`y` quantised. Without a zero point, the codes have the type of `like`."""
+    return b.add("QuantizeLinear", y, scale, zero_point or b.add("jaxops::ZeroOfType", like))
+
+
+def _only(attributes: Mapping[str, Any], known: Sequence[str]) -> None:
+    """For operators that have `channels_last` or `opset`: as keywords, those would be the bridge's own."""
+    for name in attributes:
+        if name not in known:
+            raise NotImplementedError(f"attribute '{name}' is not supported")
+
+
+def _spatial(b: Builder, kind: str, x: str, *rest: str, channels_last: int = 0, **attributes: Any) -> str:
+    if not channels_last:
+        return b.add(kind, x, *rest, **attributes)
+    y = b.add(kind, b.add("jaxops::MoveAxis", x, source=-1, destination=1), *rest, **attributes)
+    return b.add("jaxops::MoveAxis", y, source=1, destination=-1)
+
+
+@rewrite("com.microsoft::QuantizeLinear", differentiable=False)
+def quantize_linear(b: Builder, x: str, scale: str, zero_point: str = "", *, axis: int = 1) -> str:
+    return b.add("QuantizeLinear", x, scale, zero_point, axis=axis)
+
+
+@rewrite("com.microsoft::DequantizeLinear")
+def dequantize_linear(b: Builder, x: str, scale: str, zero_point: str = "", *, axis: int = 1) -> str:
+    return b.add("DequantizeLinear", x, scale, zero_point, axis=axis)
+
+
+def _declare_binary(kind: str) -> None:
+    @rewrite(f"com.microsoft::QLinear{kind}", differentiable=False)
+    def binary(
+        b: Builder,
+        x: str,
+        x_scale: str,
+        x_zero: str = "",
+        y: str = "",
+        y_scale: str = "",
+        y_zero: str = "",
+        scale: str = "",
+        zero: str = "",
+    ) -> str:
+        require_inputs(B=y, B_scale=y_scale, C_scale=scale)
+        return _coded(b, b.add(kind, _real(b, x, x_scale, x_zero), _real(b, y, y_scale, y_zero)), scale, zero, x)
+
+
+def require_inputs(**inputs: str) -> None:
+    """For required inputs that follow optional ones, which a signature cannot express."""
+    for name, given in inputs.items():
+        if not given:
+            raise ValueError(f"input '{name}' is required")
+
+
+_declare_binary("Add")
+_declare_binary("Mul")
+
+
+@rewrite("com.microsoft::QLinearSigmoid", differentiable=False)
+def sigmoid(b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "") -> str:
+    require_inputs(Y_scale=scale)
+    return _coded(b, b.add("Sigmoid", _real(b, x, x_scale, x_zero)), scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearLeakyRelu", differentiable=False)
+def leaky_relu(
+    b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "", *, alpha: float = 0.01
+) -> str:
+    require_inputs(Y_scale=scale)
+    return _coded(b, b.add("LeakyRelu", _real(b, x, x_scale, x_zero), alpha=alpha), scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearSoftmax", differentiable=False)
+def softmax(
+    b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "", *, axis: int = -1, **rest: Any
+) -> str:
+    require_inputs(y_scale=scale)
+    _only(rest, ["opset"])
+    if (operator := find_operator("Softmax", opset := rest.get("opset", 0))) is None:
+        raise ValueError("attribute 'opset' is required, and must be positive")
+    (y,) = b.emit(operator, [_real(b, x, x_scale, x_zero)], [b.name()], {"axis": axis}, opset)
+    return _coded(b, y, scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearReduceMean", differentiable=False)
+def reduce_mean(
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str = "",
+    scale: str = "",
+    zero: str = "",
+    *,
+    axes: tuple[int, ...],
+    keepdims: int,
+) -> str:
+    require_inputs(reduced_scale=scale)
+    y = b.add("ReduceMean", _real(b, x, x_scale, x_zero), b.constant(np.array(axes, np.int64)), keepdims=keepdims)
+    return _coded(b, y, scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearAveragePool", differentiable=False)
+def average_pool(
+    b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "", **attributes: Any
+) -> str:
+    require_inputs(y_scale=scale)
+    _only(attributes, [*_POOL_ATTRIBUTES, "channels_last"])
+    return _coded(b, _spatial(b, "AveragePool", _real(b, x, x_scale, x_zero), **attributes), scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearGlobalAveragePool", differentiable=False)
+def global_average_pool(b: Builder, x: str, x_scale: str, x_zero: str, scale: str, zero: str, **attributes: Any) -> str:
+    _only(attributes, ["channels_last"])
+    return _coded(b, _spatial(b, "GlobalAveragePool", _real(b, x, x_scale, x_zero), **attributes), scale, zero, x)
+
+
+@rewrite("com.microsoft::QLinearConcat", differentiable=False)
+def concat(b: Builder, scale: str, zero: str, *triples: str, axis: int) -> str:
+    if not triples or len(triples) % 3:
+        raise ValueError(f"each tensor comes with a scale and a zero point, but there are {len(triples)} such inputs")
+    parts = [_real(b, *triples[at : at + 3]) for at in range(0, len(triples), 3)]
+    return b.add("QuantizeLinear", b.add("Concat", *parts, axis=axis), scale, zero)
+
+
+@rewrite("com.microsoft::QLinearWhere", differentiable=False)
+def where(
+    b: Builder,
+    condition: str,
+    x: str,
+    x_scale: str,
+    x_zero: str,
+    y: str,
+    y_scale: str,
+    y_zero: str,
+    scale: str,
+    zero: str,
+) -> str:
+    chosen = b.add("Where", condition, _real(b, x, x_scale, x_zero), _real(b, y, y_scale, y_zero))
+    return b.add("QuantizeLinear", chosen, scale, zero)
+
+
+@rewrite("com.microsoft::QLinearConv", differentiable=False)
+def conv(
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str,
+    w: str,
+    w_scale: str,
+    w_zero: str,
+    scale: str,
+    zero: str,
+    bias: str = "",
+    **attributes: Any,
+) -> str:
+    _only(attributes, [*_CONV_ATTRIBUTES, "channels_last"])
+    return _spatial(b, "QLinearConv", x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias, **attributes)
+
+
+@rewrite("com.microsoft::NhwcMaxPool", differentiable=False)
+def nhwc_max_pool(b: Builder, x: str, *, kernel_shape: tuple[int, ...], **attributes: Any) -> str:
+    _only(attributes, ["auto_pad", "ceil_mode", "dilations", "pads", "strides"])
+    return _spatial(b, "MaxPool", x, channels_last=1, kernel_shape=kernel_shape, **attributes)
