@@ -1,0 +1,116 @@
+"""From the indices that a caller gives to positions: counted from the front, and never wrapped or clamped.
+
+A position that is out of range is the largest value of its type, which no axis reaches.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_INT32_MAX = np.iinfo(np.int32).max
+
+
+def as_indices(indices: Any) -> Any:
+    """Integers as an argument for `jit`, which would wrap 2**32 + 1 to 1 when 64-bit mode is off. They saturate."""
+    if isinstance(indices, Array):
+        return indices
+    if isinstance(indices, (list, tuple)):
+        if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(indices)):
+            return jnp.asarray(jax.tree.map(as_indices, indices))
+        if not np.size(indices):
+            return np.asarray(indices, np.int32)
+    indices = np.asarray(indices)
+    if indices.dtype.kind not in "iu" or (dtype := jax.dtypes.canonicalize_dtype(indices.dtype)) == indices.dtype:
+        return indices
+    return indices.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+def position_dtype(size: Any) -> np.dtype:
+    """The narrowest type for positions among `size` elements."""
+    if not isinstance(size, int) or size < _INT32_MAX:
+        return np.dtype(np.int32)
+    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        raise ValueError(f"indexing {size} elements needs 64 bits; turn on JAX's jax_enable_x64 option")
+    return np.dtype(np.int64)
+
+
+def outside(dtype: Any) -> Any:
+    """The position that stands for every index out of range."""
+    return np.dtype(dtype).type(np.iinfo(dtype).max)
+
+
+def signed(indices: Array) -> Array:
+    """Integers of any type as signed ones of 32 bits or more. Those that are too large saturate."""
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise ValueError(f"indices must be integers, got {indices.dtype}")
+    if indices.dtype.itemsize < 4:
+        return indices.astype(np.int32)
+    if indices.dtype.kind == "i":
+        return indices
+    dtype = np.dtype(f"i{indices.dtype.itemsize}")
+    return jnp.minimum(indices, np.iinfo(dtype).max).astype(dtype)
+
+
+def normalize_indices(indices: Array, size: Any) -> Array:
+    """The positions that `indices` name on an axis of `size`, which may be traced. Negative ones count from the end."""
+    indices, dtype = signed(indices), position_dtype(size)
+    if indices.dtype.itemsize < dtype.itemsize:
+        indices = indices.astype(dtype)
+    limit = jnp.asarray(size).astype(indices.dtype)
+    counted = jnp.where(indices < 0, indices + limit, indices)
+    return jnp.where((counted >= 0) & (counted < limit), counted.astype(dtype), outside(dtype))
+
+
+def flat_positions(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
+    """Positions in a flattened array of `shape`, from one array of positions for each axis, which broadcast."""
+    if len(coordinates) == 1:
+        return coordinates[0]
+    dtype = position_dtype(math.prod(shape))
+    flat, inside = jnp.zeros((), dtype), jnp.ones((), bool)
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        flat, inside = flat * size + coordinate.astype(dtype), inside & (coordinate < size)
+    return jnp.where(inside, flat, outside(dtype))
+
+
+def element_positions(indices: Array, shape: Sequence[int], axis: int) -> Array:
+    """Flat positions in `shape`, where `indices` give the coordinate on `axis` and their own place gives the rest."""
+    if indices.ndim != len(shape) or any(
+        at != axis and size != shape[at] and size > shape[at] for at, size in enumerate(indices.shape)
+    ):
+        raise ValueError(
+            f"indices must have the rank of data, {tuple(shape)}, and be no larger except on axis {axis}, "
+            f"got {indices.shape}"
+        )
+    coordinates = [lax.broadcasted_iota(position_dtype(size), indices.shape, at) for at, size in enumerate(shape)]
+    coordinates[axis] = normalize_indices(indices, shape[axis])
+    return flat_positions(coordinates, shape)
+
+
+def tuple_depth(indices_shape: Sequence[Any], shape: Sequence[Any], batch_dims: int = 0) -> int:
+    """How many leading axes of `shape` are used up by the batch and by the tuples in the indices' last axis."""
+    if not 0 <= batch_dims < min(len(indices_shape), len(shape)):
+        raise ValueError(
+            f"data and indices must have more than batch_dims = {batch_dims} dimensions, which cannot be negative, "
+            f"got shapes {tuple(shape)} and {tuple(indices_shape)}"
+        )
+    if indices_shape[-1] > len(shape) - batch_dims:
+        raise ValueError(
+            f"an index tuple can have at most {len(shape) - batch_dims} elements for data of shape {tuple(shape)}, "
+            f"got {indices_shape[-1]}"
+        )
+    return batch_dims + indices_shape[-1]
+
+
+def tuple_positions(indices: Array, shape: Sequence[int], batch_dims: int = 0) -> Array:
+    """Flat positions in `shape`, where the last axis of `indices` holds the coordinates after the batch's."""
+    if indices.shape[:batch_dims] != tuple(shape[:batch_dims]):
+        raise ValueError(f"indices must start with the batch {tuple(shape[:batch_dims])}, got {indices.shape}")
+    rows = indices.shape[:-1]
+    coordinates = [lax.broadcasted_iota(np.int32, rows, at) for at in range(batch_dims)]
+    coordinates += [normalize_indices(indices[..., at], size) for at, size in enumerate(shape[batch_dims:])]
+    return jnp.broadcast_to(flat_positions(coordinates, shape), rows)
