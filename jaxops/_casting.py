@@ -35,7 +35,10 @@ def bit_width(dtype: DTypeLike) -> int:
 
 @operator("dtype", "saturate", "round_mode")
 def convert(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = True, round_mode: str = "up") -> Array:
-    """`x` as `dtype`. Floats round to nearest, ties to even. Integer results are truncated and wrap, never saturate.
+    """`x` as `dtype`. Floats round to nearest, ties to even. Integers wrap.
+
+    A float is truncated to an integer. ONNX leaves the result open where that does not fit. Here it wraps for 8 and
+    16 bits, as in ONNX Runtime, is zero for fewer, as in `ml_dtypes`, and saturates for more.
 
     `saturate` makes values beyond a float8 type's range its largest, not infinity or NaN; float4 has no other
     choice. `round_mode` applies to float8_e8m0fnu alone.
@@ -51,6 +54,8 @@ def convert(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = True, round_mode
     if is_float(dtype) and dtype.itemsize < 4:
         return _to_narrow_float(_as_float(x), dtype, saturate)
     if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
+        if is_float(x.dtype) and bit_width(dtype) < 8:
+            x = jnp.where((x > int(jnp.iinfo(dtype).min) - 1) & (x < int(jnp.iinfo(dtype).max) + 1), x, 0)
         x = x.astype(jnp.int32)  # XLA would saturate a float, where NumPy and ONNX Runtime wrap
     return x.astype(dtype)
 

@@ -13,7 +13,7 @@ from jaxops._casting import is_float
 def extreme_value(dtype: DTypeLike, *, largest: bool) -> Any:
     """The value that no other of its type is above, or below."""
     dtype = jnp.dtype(dtype)
-    if dtype == bool:
+    if dtype.kind == "b":
         return np.array(largest)
     if is_float(dtype):
         return np.array(np.inf if largest else -np.inf, dtype)

@@ -15,5 +15,9 @@ def softmax(x: ArrayLike, *, axes: tuple[int, ...] = (-1,), log: bool = False) -
     # A maximum that loses a NaN does no harm: the sum finds it again.
     shifted = wide - jnp.max(lax.stop_gradient(wide), axes, keepdims=True, initial=-jnp.inf)
     weights = jnp.exp(shifted)
-    total = jnp.sum(weights, axes, keepdims=True)
-    return (shifted - jnp.log(total) if log else weights * (1 / total)).astype(jnp.result_type(x))
+    if not log:
+        return (weights * (1 / jnp.sum(weights, axes, keepdims=True))).astype(jnp.result_type(x))
+    # The maximum's own 1 stays out of the sum, where it would absorb the digits of a near-certain class.
+    peaks = (shifted == 0).astype(wide.dtype)
+    others = jnp.sum(weights - peaks, axes, keepdims=True) + (jnp.sum(peaks, axes, keepdims=True) - 1)
+    return (shifted - jnp.log1p(others)).astype(jnp.result_type(x))

@@ -113,7 +113,8 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     if approximate == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits where x is negative.
+        return x * lax.logistic(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 

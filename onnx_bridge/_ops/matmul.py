@@ -7,11 +7,12 @@ import numpy as np
 
 import jaxops
 from jaxops._casting import is_float, widened
-from onnx_bridge._ops._elementwise import same_type
+from jaxops._grouped_matmul import grouped_matmul
+from onnx_bridge._ops._elementwise import require_float, require_integer, same_type
 from onnx_bridge._registry import op
 from onnx_bridge._runtime import layouts, trace
 from onnx_bridge._shapes.families import aware
-from onnx_bridge._shapes.padded import align, fill, match, padded, raw
+from onnx_bridge._shapes.padded import align, fill, match, padded, raw, require_static
 
 
 @op("MatMul", padding=aware, heavy=True)
@@ -26,8 +27,20 @@ def matmul(a: Any, b: Any) -> Any:
     return padded(product, (*batch, *a.shape[-2:-1], *b.shape[inner + 1 :]))
 
 
+@op("jaxops::MatrixOperand", padding=aware, layout=layouts.transparent)
+def matrix_operand(x: Any, *, transpose: int = 0, rows_first: int = 0) -> Any:
+    """`x` as a product takes it. `rows_first` moves the first axis behind the batch; then the last two may swap."""
+    order = list(range(x.ndim))
+    if rows_first and x.ndim > 2:
+        order.insert(-1, order.pop(0))
+    if transpose:
+        order[-2:] = reversed(order[-2:])
+    return layouts.transposed(x, order)
+
+
 def _transpose(weight: Any) -> Any:
-    return np.ascontiguousarray(weight.T) if isinstance(weight, np.ndarray) else weight.T
+    swapped = weight.swapaxes(-1, -2)
+    return np.ascontiguousarray(swapped) if isinstance(weight, np.ndarray) else swapped
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -48,17 +61,41 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Any:
-    if (a.ndim, b.ndim) != (2, 2) or (c is not None and c.ndim > 2):
-        raise ValueError("A and B must be matrices, and C can have at most two dimensions")
+    if b.ndim != 2:
+        raise ValueError(f"B must be a matrix, got shape {list(b.shape)}")
     if transB and isinstance(b, np.ndarray):
         b, transB = trace.prepare(_transpose, b), 0
     b = trace.to_device(b)
     same_type(a, b, c)
-    a, b = (layouts.settled(layouts.transposed(x, (1, 0))) if flip else x for x, flip in ((a, transA), (b, transB)))
-    product = matmul(a, b)
+    product = matmul(*(layouts.settled(matrix_operand(x, transpose=flip)) for x, flip in ((a, transA), (b, transB))))
     if c is None or beta == 0:
         return padded(_scaled(raw(product), alpha).astype(a.dtype), product.shape)
     (product, c), sizes = align(product, c)
     if jnp.broadcast_shapes(raw(product).shape, raw(c).shape) != raw(product).shape:
         raise ValueError(f"C of shape {list(c.shape)} does not broadcast to the product's {list(product.shape)}")
     return padded((_scaled(raw(product), alpha) + _scaled(raw(c), beta)).astype(a.dtype), sizes)
+
+
+@op("GroupedMatMul", since=29, constant_inputs=["weights"], padding=aware, heavy=True)
+def grouped(x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int = 0) -> Any:
+    if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2):
+        raise ValueError("it takes an input [M, K], weights [G, K, N] and group indices [M, S]")
+    require_static(weights)
+    require_static(bias)
+    weights = trace.prepare(_transpose, weights) if transB else trace.to_device(weights)
+    same_type(x, weights, bias)
+    require_float(x)
+    require_integer(groups)
+    x, groups = match((x, 0), (groups, 0))
+    x, weights = match((x, 1), (weights, 1))
+    chosen, count = fill(groups, 0), weights.shape[0]
+    trace.require((chosen >= 0) & (chosen < count), chosen, "group {value} is not among the {limit} groups", count)
+    return padded(grouped_matmul(raw(x), weights, chosen, bias), (*groups.shape, weights.shape[2]))
+
+
+@op("jaxops::ScaledMatMul", padding=aware, heavy=True)
+def scaled_matmul(a: Any, b: Any, *, alpha: float) -> Any:
+    """`alpha * a @ b`. In half precision the product may overflow where the result does not."""
+    same_type(a, b)
+    product = matmul(*(padded(widened(raw(x)), x.shape) for x in (a, b)))
+    return padded(_scaled(raw(product), alpha).astype(a.dtype), product.shape)

@@ -21,6 +21,12 @@ def _erf(x: Array) -> Array:
     return lax.erf(widened(x) if is_float(x.dtype) else x.astype(float)).astype(x.dtype)
 
 
+def _tanh(x: Array) -> Array:
+    """XLA's own is several units in the last place off near 1, and exported GELUs go on to take `1 + tanh(x)`."""
+    decay = jnp.exp(-2 * jnp.abs(x))
+    return jnp.where(jnp.abs(x) < 1, jnp.tanh(x), jnp.sign(x) * (1 - 2 * decay / (1 + decay)))
+
+
 _declare("Abs", 1, jnp.abs, integers=True)
 _declare("Neg", 1, jnp.negative, integers=True)
 _declare("Sign", 9, jnp.sign, integers=True)
@@ -42,7 +48,7 @@ _declare("Acos", 7, jnp.arccos)
 _declare("Atan", 7, jnp.arctan)
 _declare("Sinh", 9, jnp.sinh)
 _declare("Cosh", 9, jnp.cosh)
-_declare("Tanh", 1, jnp.tanh)
+_declare("Tanh", 1, _tanh)
 _declare("Asinh", 9, jnp.arcsinh)
 _declare("Acosh", 9, jnp.arccosh)
 _declare("Atanh", 9, jnp.arctanh)

@@ -1,0 +1,137 @@
+"""Operators that draw random numbers."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from jax import Array, lax
+
+from jaxops._casting import is_float, widened
+from jaxops._softmax import softmax
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops._elementwise import require_float
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import fill, on_device, padded, positions, raw, require_static
+from onnx_bridge._types import device_dtype
+
+_RANDOM: dict[str, Any] = {"random": True, "padding": aware, "differentiable": False}
+_FLOAT = onnx.TensorProto.FLOAT
+
+
+def _draw(
+    sampler: Callable[..., Array], sizes: Sequence[Any], capacities: Sequence[int], dtype: Any, seed: float | None
+) -> Array:
+    """Samples at `capacities`, in at least float32. With a seed, each depends on its true position alone."""
+    key, dtype = trace.random_key(seed), jnp.promote_types(dtype, np.float32)
+    if seed is None:
+        return sampler(key, tuple(capacities), dtype)
+    position = jnp.zeros(capacities, np.uint32)
+    for axis, (size, capacity) in enumerate(zip(sizes, capacities, strict=True)):
+        position = position * on_device(size, np.uint32) + positions(capacity, axis, len(sizes)).astype(np.uint32)
+    samples = jax.vmap(lambda at: sampler(jax.random.fold_in(key, at), (), dtype))(position.ravel())
+    return samples.reshape(capacities)
+
+
+def _float_type(code: int | None, default: Any = None) -> np.dtype:
+    dtype = default if code is None else device_dtype(code)
+    if not is_float(dtype):
+        raise ValueError(f"dtype must be a floating-point type, got {dtype}")
+    return dtype
+
+
+def _template(shape: tuple[int, ...]) -> Any:
+    if min(shape, default=0) < 0:
+        raise ValueError(f"a size cannot be negative, got shape {list(shape)}")
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+@op("RandomNormalLike", **_RANDOM)
+def normal_like(
+    x: Any, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Any:
+    kind = _float_type(dtype, x.dtype)
+    return padded((_draw(jax.random.normal, x.shape, raw(x).shape, kind, seed) * scale + mean).astype(kind), x.shape)
+
+
+@op("RandomUniformLike", **_RANDOM)
+def uniform_like(
+    x: Any, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Any:
+    kind = _float_type(dtype, x.dtype)
+    samples = (_draw(jax.random.uniform, x.shape, raw(x).shape, kind, seed) * (high - low) + low).astype(kind)
+    if low < high:  # rounding can reach the bound that the range excludes
+        samples = jnp.minimum(samples, np.nextafter(np.array(high, kind), np.array(low, kind)))
+    return padded(samples, x.shape)
+
+
+@op("RandomNormal", **_RANDOM)
+def normal(
+    *, shape: tuple[int, ...], dtype: int = _FLOAT, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Array:
+    return normal_like(_template(shape), dtype=dtype, mean=mean, scale=scale, seed=seed)
+
+
+@op("RandomUniform", **_RANDOM)
+def uniform(
+    *, shape: tuple[int, ...], dtype: int = _FLOAT, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Array:
+    return uniform_like(_template(shape), dtype=dtype, low=low, high=high, seed=seed)
+
+
+@op("Bernoulli", since=15, **_RANDOM)
+def bernoulli(x: Any, *, dtype: int | None = None, seed: float | None = None) -> Any:
+    require_float(x)
+    hits = _draw(jax.random.uniform, x.shape, raw(x).shape, x.dtype, seed) < widened(raw(x))
+    return padded(hits.astype(x.dtype if dtype is None else device_dtype(dtype)), x.shape)
+
+
+@op("Multinomial", since=7, **_RANDOM)
+def multinomial(x: Any, *, dtype: int = onnx.TensorProto.INT32, sample_size: int = 1, seed: float | None = None) -> Any:
+    require_float(x)
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise ValueError(f"it takes log-probabilities of shape [batch, classes], got {list(x.shape)}")
+    if dtype not in (onnx.TensorProto.INT32, onnx.TensorProto.INT64) or sample_size < 0:
+        raise ValueError(f"dtype must be int32 or int64 and sample_size not negative, got {dtype} and {sample_size}")
+    if seed is not None:  # the running sum rounds differently at another length
+        require_static(x, [1])
+    chances = softmax(widened(fill(x, -math.inf, [1])))
+    # A parallel running sum can creep up at a class that has no chance, which would then be drawn.
+    bounds = lax.cummax(jnp.where(chances > 0, jnp.cumsum(chances, 1), 0), 1)
+    sizes = (x.shape[0], sample_size)
+    points = _draw(jax.random.uniform, sizes, (bounds.shape[0], sample_size), bounds.dtype, seed) * bounds[:, -1:]
+    classes = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(bounds, points)
+    return padded(jnp.where(bounds[:, -1:] > 0, classes, 0).astype(device_dtype(dtype)), sizes)
+
+
+@op("jaxops::Dropout", constant_inputs=["ratio", "training"], frozen_inputs=["ratio"], random=True, padding=aware)
+def random_dropout(x: Any, ratio: Any, training: Any, *, seed: int | None = None) -> tuple[Any, Any]:
+    require_static(ratio)
+    require_static(training)
+    if any(isinstance(each, np.ndarray) and not each.any() for each in (ratio, training)):
+        return x, padded(jnp.ones(raw(x).shape, bool), x.shape)
+    trace.require(~training | ((ratio >= 0) & (ratio < 1)), 0, "ratio must be at least 0 and less than 1")
+    data = widened(raw(x))
+    rate = jnp.where(training.reshape(()), jnp.asarray(ratio).reshape(()).astype(data.dtype), 0)
+    kept = _draw(jax.random.uniform, x.shape, data.shape, np.float32, seed) >= rate
+    return padded((data * kept / (1 - rate)).astype(x.dtype), x.shape), padded(kept, x.shape)
+
+
+@rewrite("Dropout", since=10)
+def dropout(b: Builder, x: str, ratio: str = "", training_mode: str = "", *, seed: int | None = None) -> list[str]:
+    if not training_mode or ((training := b.value(training_mode)) is not None and not training.any()):
+        return [x, b.add("ConstantOfShape", b.add("Shape", x), value=np.array([True]))]
+    return b.add_many("jaxops::Dropout", [x, ratio or b.constant(np.float32(0.5)), training_mode], 2, seed=seed)
+
+
+@rewrite("Dropout")
+def early_dropout(b: Builder, x: str, ratio: str = "", *, is_test: int = 0, opset: int) -> list[str]:
+    """The mask had the data's type, and until opset 7 an attribute chose the mode."""
+    result, mask = dropout(b, x, ratio, b.constant(opset < 7 and not is_test))
+    return [result, b.add("CastLike", mask, x)]
