@@ -61,6 +61,14 @@ class Window:
             raise ValueError(f"a window that spans {self.spans} does not fit in {tuple(sizes)} with pads {self.pads}")
         return counts
 
+    def transposed_sizes(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        """The sizes that a transposed convolution gives, in which the pads are cut off the result."""
+        axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
+        counts = tuple(size * stride + (span - stride - sum(pad)) for size, pad, span, stride in axes)
+        if any(isinstance(count, int) and count < 0 for count in counts):
+            raise ValueError(f"the pads {self.pads} leave a result of the sizes {counts}")
+        return counts
+
     def pad(self, x: Array, value: Any = 0, *, first_axis: int = 1) -> Array:
         if not any(map(any, self.pads)):
             return x
@@ -68,10 +76,16 @@ class Window:
         amounts[first_axis : first_axis + len(self.pads)] = [(*pad, 0) for pad in self.pads]
         return lax.pad(x, jnp.asarray(value, x.dtype), amounts)
 
-    def taps(self, padded: Array, *, first_axis: int = 1) -> Iterator[Array]:
-        """For each element of the kernel, in row-major order, what it meets in an input that `pad` has padded."""
+    def along(self, axis: int) -> "Window":
+        """The one-dimensional window of one spatial axis."""
+        return Window(*(field[axis : axis + 1] for field in dataclasses.astuple(self)))
+
+    def taps(self, x: Array, value: Any = 0, *, first_axis: int = 1) -> Iterator[Array]:
+        """For each element of the kernel, in row-major order, what it meets in `x` padded with `value`."""
         axes = slice(first_axis, first_axis + len(self.kernel))
-        counts = self.with_pads([(0, 0)] * len(self.kernel)).output_sizes(padded.shape[axes])
+        counts, padded = self.output_sizes(x.shape[axes]), self.pad(x, value, first_axis=first_axis)
+        if max(self.kernel) > 1:  # or XLA may compute whatever made `x` again for every tap
+            padded = lax.optimization_barrier(padded)
         for place in itertools.product(*map(range, self.kernel)):
             starts, limits, steps = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
             starts[axes] = [at * dilation for at, dilation in zip(place, self.dilations, strict=True)]

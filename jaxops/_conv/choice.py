@@ -1,20 +1,59 @@
 """The one place where a convolution's lowering is chosen."""
 
-from types import ModuleType
+import math
+from collections.abc import Collection
+from typing import Any
 
-from jaxops._conv import direct, direct_nchw, matmul
+from jaxops._conv import direct, direct_nchw, matmul, shifted, subpixel, winograd
 from jaxops._conv.problem import PARAMS, Problem
 from jaxops._lowerings import declare_kind
 from jaxops._settings import current_platform
 
-LOWERINGS: dict[str, ModuleType] = {"direct": direct, "direct_nchw": direct_nchw, "matmul": matmul}
-_KIND = declare_kind("conv", params=PARAMS, lowerings=list(LOWERINGS))
+LOWERINGS: dict[str, Any] = {
+    "direct": direct,
+    "direct_nchw": direct_nchw,
+    "matmul": matmul,
+    "winograd": winograd.F4,
+    "winograd2": winograd.F2,
+    "shifted": shifted,
+}
+_WINOGRAD = ("winograd", "winograd2")
+_CONV = declare_kind("conv", params=PARAMS, lowerings=list(LOWERINGS))
+_TRANSPOSED = declare_kind("conv_transpose", params=PARAMS, lowerings=["direct", "subpixel"])
+
+# Winograd's transforms cost in proportion to the channels, and its larger weights must be read whatever the tiles.
+_WINOGRAD_CHANNELS = 48
+_WINOGRAD_TILES = 48
 
 
 def choose(problem: Problem, *, exact: bool = False) -> str:
     """The lowering to use. With `exact`, only those that add plain products, so that whole numbers stay whole."""
     if problem.is_empty(problem.window.output_sizes(problem.size)):
         return "direct"
-    candidates = [name for name, lowering in LOWERINGS.items() if lowering.fits(problem)]
-    default = "matmul" if current_platform() == "cpu" and problem.taps == 1 else "direct"
-    return _KIND.choose(problem.params, candidates, default)
+    candidates = [name for name, each in LOWERINGS.items() if each.fits(problem) and not (exact and name in _WINOGRAD)]
+    default = _cpu_rule(problem, candidates) if current_platform() == "cpu" else "direct"
+    return _CONV.choose(problem.params, candidates, default)
+
+
+def _cpu_rule(problem: Problem, candidates: Collection[str]) -> str:
+    if problem.groups > 1:  # XLA's grouped convolution is up to a hundred times slower than either
+        return next(name for name in ("shifted", "matmul", "direct") if name in candidates)
+    if problem.taps == 1:
+        return "matmul"
+    if len(problem.size) == 2 and min(problem.in_channels, problem.out_channels) >= _WINOGRAD_CHANNELS:
+        batch = problem.batch if isinstance(problem.batch, int) else 1
+        for name in _WINOGRAD:
+            if name in candidates and batch * math.prod(LOWERINGS[name].tiles(problem)) >= _WINOGRAD_TILES:
+                return name
+    return "direct"
+
+
+def choose_transposed(problem: Problem) -> str | None:
+    """None for the direct lowering. For the sub-pixel one, the lowering of its ordinary convolution."""
+    if problem.is_empty(problem.window.transposed_sizes(problem.size)):
+        return None
+    candidates = ["direct", "subpixel"] if subpixel.fits(problem) else ["direct"]
+    default = candidates[-1] if current_platform() == "cpu" else "direct"
+    if _TRANSPOSED.choose(problem.params, candidates, default) == "direct":
+        return None
+    return choose(subpixel.inner_problem(problem))

@@ -1,11 +1,13 @@
 """XLA's own convolution, channels-last. On a GPU this is cuDNN."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array, lax
 
 from jaxops._contraction import contraction_operands
 from jaxops._conv.problem import Problem
+from jaxops._windows import Window
 
 
 def fits(problem: Problem) -> bool:
@@ -22,13 +24,15 @@ def channels_last_numbers(ndim: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(activations, (ndim - 1, ndim - 2, *range(ndim - 2)), activations)
 
 
-def convolve(x: Array, weights: Array, problem: Problem, numbers: lax.ConvDimensionNumbers | None) -> Array:
+def convolve(
+    x: Array, weights: Array, window: Window, groups: int, numbers: Any, spread: Sequence[int] | None = None
+) -> Array:
+    """`spread` puts the elements of `x` that far apart first."""
     (x, weights), precision = contraction_operands(x, weights)
-    window = problem.window
     return lax.conv_general_dilated(
-        x, weights, window.strides, window.pads, None, window.dilations, numbers, problem.groups, precision=precision
+        x, weights, window.strides, window.pads, spread, window.dilations, numbers, groups, precision=precision
     )
 
 
 def apply(x: Array, weights: Array, problem: Problem) -> Array:
-    return convolve(x, weights, problem, channels_last_numbers(x.ndim))
+    return convolve(x, weights, problem.window, problem.groups, channels_last_numbers(x.ndim))

@@ -18,4 +18,4 @@ def prepare(weights: Any, groups: int) -> Any:
 
 
 def apply(x: Array, weights: Array, problem: Problem) -> Array:
-    return jnp.moveaxis(convolve(jnp.moveaxis(x, -1, 1), weights, problem, None), 1, -1)
+    return jnp.moveaxis(convolve(jnp.moveaxis(x, -1, 1), weights, problem.window, problem.groups, None), 1, -1)

@@ -52,7 +52,7 @@ def describe(x: Any, w: Any, window: Window, groups: int, channels_last: bool) -
 
 
 def prepare(w: Any, *, lowering: str, groups: int) -> Any:
-    return LOWERINGS[lowering].prepare(w, groups)
+    return LOWERINGS[lowering].prepare(w, groups) if w.size else w
 
 
 @operator("problem", "lowering", "channels_last")

@@ -6,13 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._contraction import contraction_operands
-from jaxops._conv.problem import Problem
-
-_MOST_TAPS = 512  # each is a slice for XLA to compile
+from jaxops._conv.problem import MOST_TAPS, Problem
 
 
 def fits(problem: Problem) -> bool:
-    return problem.taps <= _MOST_TAPS
+    return problem.taps <= MOST_TAPS
 
 
 def prepare(weights: Any, groups: int) -> Any:
@@ -27,7 +25,7 @@ def apply(x: Array, weights: Array, problem: Problem) -> Array:
     window, groups, first_axis = problem.window, problem.groups, weights.ndim - 1
     if groups > 1:
         x = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
-    patches = jnp.concatenate(list(window.taps(window.pad(x, first_axis=first_axis), first_axis=first_axis)), -1)
+    patches = jnp.concatenate(list(window.taps(x, first_axis=first_axis)), -1)
     rows = patches.reshape(*weights.shape[:-2], -1, patches.shape[-1])
     y = jnp.matmul(rows, weights, precision=precision, preferred_element_type=problem.accumulator)
     y = jnp.moveaxis(y, 0, 1) if groups > 1 else y

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxops._windows import Window
 
 PARAMS = ("batch", "size", "in_channels", "out_channels", "kernel", "strides", "dilations", "groups", "dtype")
+MOST_TAPS = 256  # for lowerings that give XLA a slice to compile for each
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,128 @@
+"""Reductions over a `Window` whose spatial axes follow each other from `first_axis`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._jit import operator
+from jaxops._settings import current_platform
+from jaxops._windows import Window
+
+_MOST_TAPS = 16  # for one pass of shifted slices, which XLA vectorises on a CPU as it does not reduce_window
+
+
+def lowest(dtype: Any) -> Any:
+    """The identity of max."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.array(-np.inf, dtype)
+    return np.array(dtype != np.bool_ and jnp.iinfo(dtype).min, dtype)
+
+
+def widened(x: Array) -> Array:
+    """`x` in a float type that is fit for sums."""
+    return x.astype(jnp.promote_types(float_type(x), np.float32))
+
+
+def float_type(x: Array) -> np.dtype:
+    return x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
+
+
+def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[Any, ...]:
+    end = first_axis + len(window.kernel)
+    return (*x.shape[:first_axis], *window.output_sizes(x.shape[first_axis:end]), *x.shape[end:])
+
+
+def _reduce(x: Array, combine: Callable[..., Array], identity: Any, window: Window, first_axis: int) -> Array:
+    if 0 in (shape := _result_shape(x, window, first_axis)):
+        return jnp.zeros(shape, x.dtype)
+    on_cpu = current_platform() == "cpu"
+    # JAX has no gradient for a dilated reduce_window of max.
+    if (on_cpu and max(window.kernel) <= _MOST_TAPS) or (combine is lax.max and max(window.dilations) > 1):
+        whole = math.prod(window.kernel) <= _MOST_TAPS
+        for axis, part in enumerate([window] if whole else map(window.along, range(len(window.kernel))), first_axis):
+            x = functools.reduce(combine, part.taps(x, identity, first_axis=axis))
+        return x
+
+    def spread(values: Sequence[Any], other: Any = 1) -> list[Any]:
+        return [other] * first_axis + list(values) + [other] * (x.ndim - first_axis - len(values))
+
+    sizes, strides, dilations = map(spread, (window.kernel, window.strides, window.dilations))
+    return lax.reduce_window(x, identity, combine, sizes, strides, spread(window.pads, (0, 0)), None, dilations)
+
+
+@operator("window", "first_axis")
+def window_max(x: Array, *, window: Window, first_axis: int) -> Array:
+    return _reduce(x, lax.max, lowest(x.dtype), window, first_axis)
+
+
+@operator("window", "first_axis")
+def window_sum(x: Array, *, window: Window, first_axis: int) -> Array:
+    return _reduce(x, lax.add, np.zeros((), x.dtype), window, first_axis)
+
+
+@operator("window", "first_axis")
+def window_argmax(x: Array, labels: Array, *, window: Window, first_axis: int) -> Array:
+    """The label of the first maximum or NaN in each window, in row-major order. Elements labelled -1 never win."""
+    if 0 in (shape := _result_shape(x, window, first_axis)):
+        return jnp.zeros(shape, labels.dtype)
+
+    def better(best: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        larger = (other[0] > best[0]) | (jnp.isnan(other[0]) & ~jnp.isnan(best[0]))
+        wins = (other[1] >= 0) & (larger | (best[1] < 0))
+        return jnp.where(wins, other[0], best[0]), jnp.where(wins, other[1], best[1])
+
+    x = lax.stop_gradient(x)
+    for axis in reversed(range(len(window.kernel))):
+        taps = functools.partial(window.along(axis).taps, first_axis=first_axis + axis)
+        x, labels = functools.reduce(better, zip(taps(x), taps(labels, -1), strict=True))
+    return labels
+
+
+def counted_ranges(
+    sizes: Sequence[Any], pads: Sequence[tuple[Any, Any]], ceil_mode: bool, count_include_pad: bool
+) -> list[tuple[Any, Any] | None]:
+    """For each axis, the places in the padded input that count towards a mean; None if all that a window meets do."""
+
+    def counted(size: Any, before: Any, after: Any) -> tuple[Any, Any] | None:
+        unpadded = all(isinstance(amount, int) and amount == 0 for amount in (before, after))
+        if not ceil_mode and (count_include_pad or unpadded):
+            return None
+        return (0, size + before + after) if count_include_pad else (before, size + before)
+
+    return [counted(size, *pad) for size, pad in zip(sizes, pads, strict=True)]
+
+
+@operator("window", "first_axis")
+def window_mean(x: Array, counted: Sequence[tuple[Any, Any] | None], *, window: Window, first_axis: int) -> Array:
+    total = window_sum(widened(x), window=window, first_axis=first_axis)
+    count = jnp.ones((1,) * x.ndim, np.int32)
+    for axis, (ends, taps, stride, dilation) in enumerate(
+        zip(counted, window.kernel, window.strides, window.dilations, strict=True), first_axis
+    ):
+        if ends is None:
+            count *= taps
+            continue
+        shape = [size if at == axis else 1 for at, size in enumerate(total.shape)]
+        starts = lax.broadcasted_iota(np.int32, shape, axis) * stride
+        first, last = (jnp.clip((end - starts + dilation - 1) // dilation, 0, taps) for end in ends)
+        count *= last - first
+    return (total / jnp.maximum(count, 1).astype(total.dtype)).astype(float_type(x))
+
+
+def norm(x: Array, p: float, add_up: Callable[[Array], Array]) -> Array:
+    """The `p`-norm of the elements that `add_up` sums."""
+    if not 0 < p < math.inf:
+        raise ValueError(f"p must be a positive number, got {p}")
+    total = add_up(jnp.abs(widened(x)) ** p)
+    safe = jnp.where(total == 0, 1, total)  # the root's slope is infinite at zero
+    return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p)).astype(float_type(x))
+
+
+@operator("p", "window", "first_axis")
+def window_norm(x: Array, *, p: float, window: Window, first_axis: int) -> Array:
+    return norm(x, p, functools.partial(window_sum, window=window, first_axis=first_axis))
