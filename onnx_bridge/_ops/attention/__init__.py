@@ -1,0 +1,1 @@
+"""Attention, and the operators that exist to serve it."""

@@ -1,0 +1,97 @@
+"""The default domain's Attention."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import onnx
+
+from onnx_bridge._ops.attention.heads import attend, cast, merge_heads, require_rank, split_heads, with_past
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import fill, on_device, padded, positions, raw, refit, replace
+from onnx_bridge._shapes.size import equal
+from onnx_bridge._types import device_dtype
+
+_STAGES = ("product", "capped", "masked", "weights")
+
+
+def _extended(mask: Any, key: Any) -> Any:
+    """A mask that is shorter than the keys hides the rest of them."""
+    keys = key.shape[2]
+    if mask.ndim == 0 or equal(mask.shape[-1], keys):
+        return mask
+    if mask.shape[-1] > keys:
+        raise ValueError(f"attn_mask covers {mask.shape[-1]} keys, but there are {keys}")
+    data = refit(raw(mask), replace(raw(mask).shape, -1, raw(key).shape[2]))
+    given = positions(data.shape[-1], -1, data.ndim) < on_device(mask.shape[-1])
+    return padded(jnp.where(given, data, False if data.dtype == bool else -np.inf), replace(mask.shape, -1, keys))
+
+
+def _side(size: int, name: str) -> int | None:
+    if size < -1:
+        raise ValueError(f"{name} must be at least -1, got {size}")
+    return None if size == -1 else size
+
+
+@op("Attention", since=23, padding=aware, heavy=True)
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    past_key: Any = None,
+    past_value: Any = None,
+    nonpad_kv_seqlen: Any = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    output_count: int,
+) -> tuple[Any, ...]:
+    require_rank(query, "Q", 3, 4)
+    require_rank(key, "K", query.ndim)
+    require_rank(value, "V", query.ndim)
+    if qk_matmul_output_mode not in range(len(_STAGES)):
+        raise ValueError(f"qk_matmul_output_mode must be from 0 to 3, got {qk_matmul_output_mode}")
+    packed, dtype = query.ndim == 3, query.dtype
+    if packed:
+        query, key, value = map(split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
+    key, value, offset = with_past(key, value, past_key, past_value)
+    mask = bias = None
+    if attn_mask is not None:
+        require_rank(attn_mask, "attn_mask", *range(5))
+        attn_mask = _extended(attn_mask, key)
+        mask, bias = (attn_mask, None) if attn_mask.dtype == bool else (None, attn_mask)
+    if nonpad_kv_seqlen is not None:
+        if past_key is not None:
+            raise ValueError("nonpad_kv_seqlen cannot be combined with past_key and past_value")
+        require_rank(nonpad_kv_seqlen, "nonpad_kv_seqlen", 1)
+        lengths, keys = fill(nonpad_kv_seqlen, 0), on_device(key.shape[2])
+        message = "nonpad_kv_seqlen holds {value}, but there are {limit} keys"
+        trace.require((lengths >= 0) & (lengths <= keys), lengths, message, keys)
+        offset = padded(lengths - on_device(query.shape[2]), nonpad_kv_seqlen.shape)
+    # The softmax is in float32 at least, so only a request for float64 changes anything.
+    wide = device_dtype(softmax_precision) if softmax_precision == onnx.TensorProto.DOUBLE else dtype
+    y, scores = attend(
+        cast(query, wide),
+        key,
+        value,
+        mask=mask,
+        bias=bias,
+        lengths=nonpad_kv_seqlen,
+        offset=offset,
+        scale=scale,
+        causal=bool(is_causal),
+        window=(_side(left_window_size, "left_window_size"), _side(right_window_size, "right_window_size")),
+        softcap=softcap,
+        keep=_STAGES[qk_matmul_output_mode] if output_count > 3 else None,
+    )
+    return cast(merge_heads(y) if packed else y, dtype), key, value, cast(scores, dtype)
