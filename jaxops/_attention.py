@@ -164,11 +164,12 @@ def _attend(
     scores = stages["capped"] = softcap * jnp.tanh(scores / softcap) if softcap else scores
     scores = stages["masked"] = _masked(scores, mask, bias)
     weights, total = _exponentials(scores, sink, dead_rows)
+    operand = weights.dtype if current_platform() == "cpu" else value.dtype  # only tensor cores gain from rounding
     if lowering == "deferred":
-        result = grouped_product(weights.astype(value.dtype), value) / total
+        result = grouped_product(weights.astype(operand), value) / total
     else:
         weights = stages["weights"] = weights / total
-        result = grouped_product(weights.astype(value.dtype), value)
+        result = grouped_product(weights.astype(operand), value)
     return result.astype(query.dtype), None if keep is None else stages[keep].astype(query.dtype)
 
 

@@ -9,7 +9,7 @@ from onnx_bridge._ops.attention.heads import pack, require_rank, unpack, with_un
 from onnx_bridge._registry import op
 from onnx_bridge._runtime import trace
 from onnx_bridge._shapes.families import aware
-from onnx_bridge._shapes.padded import align, fill, on_device, padded, raw, require_static
+from onnx_bridge._shapes.padded import align, fill, on_device, padded, positions, raw, require_static
 
 
 def look_up(table: Any, indices: Any, name: str) -> Any:
@@ -21,6 +21,11 @@ def look_up(table: Any, indices: Any, name: str) -> Any:
     trace.require(inside, rows, f"index {{value}} is outside {name}, which has {{limit}} rows", limit)
     rows = jnp.where(inside, rows, raw(table).shape[0])
     return padded(jnp.take(raw(table), rows, 0, mode="fill"), (*indices.shape, table.shape[1]))
+
+
+def counting_from(first: Any, x: Any, axis: int) -> Any:
+    """The positions along `axis` of `x`, counted from the scalar `first`, with the shape [1, length]."""
+    return padded(first + positions(raw(x).shape[axis], 1, 2), (1, x.shape[axis]))
 
 
 def angles_at(position_ids: Any, cos_cache: Any, sin_cache: Any) -> tuple[Any, Any]:

@@ -1,0 +1,32 @@
+"""Declaring an operator of which some attribute values and inputs are refused when the model is loaded."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._loading.attributes import check_adapter
+from onnx_bridge._registry import OPERATORS, F, op, rewrite
+
+
+def limited_op(
+    name: str, *, only: Mapping[str, Any], without: Mapping[int, str] | None = None, **declaration: Any
+) -> Callable[[F], F]:
+    """`op` for com.microsoft. Each attribute in `only` may have just that value, and the adapter never sees it.
+
+    `without` gives the positions and names of inputs that are refused. They are left out of the adapter's too.
+    """
+    inner, refused = f"jaxops::Microsoft{name}", without or {}
+
+    def checked(b: Builder, *inputs: str, output_count: int, **attributes: Any) -> list[str]:
+        for attribute, allowed in only.items():
+            if (value := attributes.pop(attribute, allowed)) != allowed:
+                raise NotImplementedError(f"{attribute}={value!r} is not supported")
+        for at, input_name in refused.items():
+            if any(inputs[at : at + 1]):
+                raise NotImplementedError(f"the input '{input_name}' is not supported")
+        kept = [each for at, each in enumerate(inputs) if at not in refused]
+        check_adapter(OPERATORS[inner][-1], kept, attributes)
+        return b.add_many(inner, kept, output_count, **attributes)
+
+    rewrite(f"com.microsoft::{name}")(checked)
+    return op(inner, **declaration)
