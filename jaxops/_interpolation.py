@@ -34,6 +34,11 @@ def restore_dtype(x: Array, dtype: Any) -> Array:
     return x.astype(dtype)
 
 
+def unfused(product: Array) -> Array:
+    """Keeps XLA from fusing a product into the next sum, which would move a position off an exact tie."""
+    return jnp.where(jnp.isnan(product), np.nan, product)
+
+
 def kernel(method: str, distance: Any, cubic_a: float = -0.75) -> Any:
     """The weight of an element at `distance`, a NumPy or a JAX array, from the position being read."""
     xp, d = (jnp if isinstance(distance, Array) else np), abs(distance)

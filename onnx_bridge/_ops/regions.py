@@ -1,0 +1,64 @@
+"""Operators that pool boxes of a feature map."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._interpolation import check_choice
+from jaxops._regions.sampling import align_within, max_pool_within
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import layouts, trace
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import fill, match, on_device, padded, raw, require_static
+
+_DECLARED: dict[str, Any] = {"padding": aware, "layout": layouts.channels_last(always=True), "heavy": True}
+
+
+def _sizes(x: Any, images: Array, count: Any) -> list[Array]:
+    """The map's true batch, height and width, once the first `count` of `images` are known to be in the batch."""
+    if x.ndim != 4:
+        raise ValueError(f"the feature map must have 4 dimensions, got {x.ndim}")
+    sizes = [on_device(size) for size in x.shape[:3]]
+    ok = ((images >= 0) & (images < sizes[0])) | (jnp.arange(images.size) >= on_device(count))
+    trace.require(ok, images, "the batch index {value} is outside a batch of {limit}", sizes[0])
+    return sizes
+
+
+@op("RoiAlign", since=10, **_DECLARED)
+def roi_align(
+    x: Any,
+    rois: Any,
+    batch_indices: Any,
+    *,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    opset: int,
+    channels_last: bool = False,
+) -> Any:
+    coordinates = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
+    check_choice("coordinate_transformation_mode", coordinates, ("half_pixel", "output_half_pixel"))
+    check_choice("mode", mode.lower(), ("avg", "max"))
+    require_static(rois, [-1])
+    rois, batch_indices = match((rois, 0), (batch_indices, 0))
+    images, bins = fill(batch_indices, 0), (output_height, output_width)
+    options = spatial_scale, sampling_ratio, "mean" if mode.lower() == "avg" else "max", coordinates == "half_pixel"
+    pooled = align_within(raw(x), fill(rois, 0), images, _sizes(x, images, rois.shape[0]), bins, *options)
+    return padded(pooled, (rois.shape[0], *bins, x.shape[-1]))
+
+
+@op("MaxRoiPool", **_DECLARED)
+def max_roi_pool(
+    x: Any, rois: Any, *, pooled_shape: tuple[int, ...], spatial_scale: float = 1.0, channels_last: bool = False
+) -> Any:
+    require_static(rois, [-1])
+    if rois.shape[1:] != (5,):
+        raise ValueError(f"rois must have shape [n, 5], got {rois.shape}")
+    rows = fill(rois, 0)
+    images = rows[:, 0].astype(int)
+    pooled = max_pool_within(raw(x), rows[:, 1:], images, _sizes(x, images, rois.shape[0]), pooled_shape, spatial_scale)
+    return padded(pooled, (rois.shape[0], *pooled_shape, x.shape[-1]))
