@@ -1,0 +1,91 @@
+"""Operators that encode categories."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops.ml.lookup import find, translate
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import padded, raw
+from onnx_bridge._types import HostArray
+
+_LIST_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
+
+
+def _one_table(prefix: str, attributes: dict[str, Any]) -> HostArray:
+    """The one attribute among `prefix_strings`, `prefix_int64s` and their like that is set."""
+    given = [name for name in attributes if name.startswith(prefix)]
+    given = [name for name in given if len(attributes[name])] or given
+    if len(given) != 1:
+        raise ValueError(f"exactly one of the attributes {prefix}* must be set, got {given}")
+    return np.asarray(attributes[given[0]], _LIST_TYPES.get(given[0].removeprefix(prefix))).ravel()
+
+
+@rewrite("ai.onnx.ml::LabelEncoder", since=2, differentiable=False)
+def label_encoder(
+    b: Builder,
+    x: str,
+    *,
+    opset: int,
+    default_tensor: HostArray | None = None,
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+    default_float: float = -0.0,
+    **tables: Any,
+) -> str:
+    keys, values = _one_table("keys_", tables), _one_table("values_", tables)
+    if opset < 4:  # the first of equal keys counts
+        keys, values = keys[::-1], values[::-1]
+    if default_tensor is None:
+        default: Any = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+    elif default_tensor.size == 1 and default_tensor.dtype == values.dtype:
+        default = default_tensor.item()
+    else:
+        got = f"{default_tensor.size} of {default_tensor.dtype}"
+        raise ValueError(f"default_tensor must hold one element of type {values.dtype}, got {got}")
+    return translate(b, x, keys, values, default)
+
+
+@rewrite("ai.onnx.ml::LabelEncoder", differentiable=False)
+def label_encoder_1(b: Builder, x: str, *, classes_strings: tuple[str, ...] = (), **defaults: Any) -> str:
+    return category_mapper(
+        b, x, cats_strings=classes_strings, cats_int64s=tuple(range(len(classes_strings))), **defaults
+    )
+
+
+@rewrite("ai.onnx.ml::CategoryMapper", differentiable=False)
+def category_mapper(
+    b: Builder,
+    x: str,
+    *,
+    cats_strings: tuple[str, ...] = (),
+    cats_int64s: tuple[int, ...] = (),
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+) -> str:
+    if len(cats_strings) != len(cats_int64s):
+        raise ValueError(f"it has {len(cats_strings)} strings but {len(cats_int64s)} integers")
+    to_integer = dict(zip(cats_strings, cats_int64s, strict=True)), default_int64
+    to_string = dict(zip(cats_int64s, cats_strings, strict=True)), default_string
+    return b.add("jaxops::MapCategories", x, to_integer=to_integer, to_string=to_string)
+
+
+@op("jaxops::MapCategories", on_host=True, text_outputs=[0], differentiable=False)
+def map_categories(x: HostArray, *, to_integer: Any, to_string: Any) -> HostArray:
+    """The input's type decides the direction."""
+    (table, default), dtype = (to_integer, np.int64) if x.dtype == object else (to_string, object)
+    return np.array([table.get(item, default) for item in x.ravel().tolist()], dtype).reshape(x.shape)
+
+
+@rewrite("ai.onnx.ml::OneHotEncoder", differentiable=False)
+def one_hot_encoder(b: Builder, x: str, *, zeros: int = 1, **tables: Any) -> str:
+    categories = _one_table("cats_", tables)
+    return b.add("jaxops::Indicators", find(b, x, categories, required=not zeros), count=len(categories))
+
+
+@op("jaxops::Indicators", padding=aware, differentiable=False)
+def indicators(positions: Any, *, count: int) -> Any:
+    return padded(jax.nn.one_hot(raw(positions), count, dtype=np.float32), (*positions.shape, count))

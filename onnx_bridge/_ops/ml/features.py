@@ -1,0 +1,120 @@
+"""Operators that scale, fill in and pick numeric features."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops.ml.scores import check_choice
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware, same_shape
+from onnx_bridge._shapes.padded import fill, match, on_device, padded, raw, refit, require_static
+from onnx_bridge._shapes.reshape import reshape
+
+
+def _floating(x: Array) -> Array:
+    return x if x.dtype == np.float64 else x.astype(np.float32)
+
+
+def _per_feature(values: Array, x: Any, what: str) -> Array:
+    """`values`, which are one for all features or one for each, ready to broadcast against `raw(x)`."""
+    if values.size == 1:
+        return values.reshape(())
+    require_static(x, [-1])
+    if x.shape[-1:] != values.shape:
+        raise ValueError(f"it has {values.size} {what}, which does not suit an input of shape {list(x.shape)}")
+    return values.reshape((1,) * (x.ndim - 1) + (-1,))
+
+
+@rewrite("ai.onnx.ml::Scaler")
+def scaler(b: Builder, x: str, *, offset: tuple[float, ...] = (0.0,), scale: tuple[float, ...] = (1.0,)) -> str:
+    return b.add("jaxops::ScaleFeatures", x, *(b.constant(np.array(each, np.float32)) for each in (offset, scale)))
+
+
+@op("jaxops::ScaleFeatures", padding=aware)
+def scale_features(x: Any, offset: Array, scale: Array) -> Any:
+    data = _floating(raw(x))
+    data = data - _per_feature(offset, x, "offsets").astype(data.dtype)
+    return padded((data * _per_feature(scale, x, "scales").astype(data.dtype)).astype(np.float32), x.shape)
+
+
+@rewrite("ai.onnx.ml::Imputer")
+def imputer(
+    b: Builder,
+    x: str,
+    *,
+    imputed_value_floats: tuple[float, ...] = (),
+    imputed_value_int64s: tuple[int, ...] = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> str:
+    if bool(imputed_value_floats) == bool(imputed_value_int64s):
+        raise ValueError("exactly one of imputed_value_floats and imputed_value_int64s must be set")
+    if imputed_value_floats:
+        values, replaced = np.array(imputed_value_floats, np.float32), np.array(replaced_value_float, np.float32)
+    else:
+        values, replaced = np.array(imputed_value_int64s, np.int64), np.array(replaced_value_int64, np.int64)
+    return b.add("jaxops::Impute", x, b.constant(values), b.constant(replaced))
+
+
+@op("jaxops::Impute", padding=aware)
+def impute(x: Any, values: Array, replaced: Array) -> Any:
+    if (x.dtype.kind == "f") != (values.dtype.kind == "f"):
+        raise ValueError(f"its imputed values are {values.dtype}, but the input is {x.dtype}")
+    data = raw(x)
+    missing = (data == replaced) | (jnp.isnan(data) & jnp.isnan(replaced))
+    return padded(jnp.where(missing, _per_feature(values, x, "imputed values").astype(x.dtype), data), x.shape)
+
+
+@op("ai.onnx.ml::Binarizer", padding=same_shape, differentiable=False)
+def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
+    return (x > threshold).astype(x.dtype)
+
+
+@rewrite("ai.onnx.ml::Normalizer")
+def normalizer(b: Builder, x: str, *, norm: str = "MAX") -> str:
+    check_choice("norm", norm, ("MAX", "L1", "L2"))
+    return b.add("jaxops::NormalizeRows", x, norm=norm)
+
+
+@op("jaxops::NormalizeRows", padding=aware)
+def normalize_rows(x: Any, *, norm: str) -> Any:
+    """A row whose norm is zero stays as it is."""
+    x = padded(_floating(raw(x)), x.shape)
+    if norm == "MAX":
+        size = fill(x, -np.inf, [-1]).max(-1, keepdims=True, initial=-np.inf)
+    else:
+        data = fill(x, 0, [-1])
+        size = (abs(data) if norm == "L1" else data * data).sum(-1, keepdims=True)
+    size = jnp.where(size == 0, 1, size)
+    return padded((raw(x) / (jnp.sqrt(size) if norm == "L2" else size)).astype(np.float32), x.shape)
+
+
+@op("ai.onnx.ml::ArrayFeatureExtractor", padding=aware)
+def array_feature_extractor(x: Any, y: Any) -> Any:
+    if x.ndim == 0:
+        raise ValueError("the input needs at least one axis")
+    y = reshape(y, [math.prod(y.shape)])
+    indices, limit = fill(y, 0), on_device(x.shape[-1], y.dtype)
+    message = "index {value} is outside the last axis, which has {limit} elements"
+    trace.require((indices >= 0) & (indices < limit), indices, message, limit)
+    picked = raw(x).at[..., indices].get(mode="fill", wrap_negative_indices=False)
+    return padded(jnp.atleast_2d(picked), (*(x.shape[:-1] or (1,)), *y.shape))
+
+
+@op("ai.onnx.ml::FeatureVectorizer", padding=aware)
+def feature_vectorizer(*inputs: Any, inputdimensions: tuple[int, ...]) -> Any:
+    """Each input's rows are cut, or extended with zeros, to its number of columns."""
+    if len(inputdimensions) != len(inputs) or min(inputdimensions) < 0:
+        raise ValueError(f"inputdimensions must hold a size for each of {len(inputs)} inputs, got {inputdimensions}")
+    shapes = [(x.shape[0], math.prod(x.shape[1:])) if x.ndim > 1 else (1, math.prod(x.shape)) for x in inputs]
+    matrices = match(*((reshape(x, shape), 0) for x, shape in zip(inputs, shapes, strict=True)))
+    blocks = [
+        refit(fill(x, 0, [1]), (raw(x).shape[0], width)).astype(np.float32)
+        for x, width in zip(matrices, inputdimensions, strict=True)
+    ]
+    return padded(jnp.concatenate(blocks, 1), (matrices[0].shape[0], sum(inputdimensions)))

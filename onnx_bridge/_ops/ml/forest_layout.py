@@ -1,0 +1,182 @@
+"""Laying decision trees out as the tables that `forest_walk` reads. It takes time linear in the nodes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_bridge._limits import check_tensor_size
+from onnx_bridge._types import HostArray
+
+MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER")
+LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(len(MODES))
+IDENTITIES = {"SUM": 0.0, "AVERAGE": 0.0, "MIN": np.inf, "MAX": -np.inf}
+
+
+class Branches(NamedTuple):
+    """The inner nodes. A child is the position of another branch, or `~leaf`, which is negative."""
+
+    modes: HostArray
+    features: HostArray
+    thresholds: HostArray
+    missing_is_true: HostArray
+    if_true: HostArray
+    if_false: HostArray
+
+
+class Votes(NamedTuple):
+    """What the leaves add to the targets. A leaf may have any number of votes."""
+
+    leaves: HostArray
+    targets: HostArray
+    weights: HostArray
+
+
+class Tables(NamedTuple):
+    """Trees as slots. There is a slot for each root and two for each branch, so trees may share nodes.
+
+    From a slot, the walk goes to `successors[slot] + passed`, where the test is `x <= threshold`, or
+    `x == threshold` if the slot is marked. A leaf is its own successor, and its test never passes.
+    """
+
+    roots: HostArray  # [groups, trees]; the groups' results lie side by side
+    successors: HostArray
+    columns: HostArray  # times two, plus one to mark a test for equality, in a forest that has any
+    thresholds: HostArray
+    values: HostArray  # [slots, targets of a group]
+    column_features: HostArray
+    column_passes_nan: HostArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Forest:
+    tables: Tables
+    depth: int
+    has_equality: bool
+
+
+def check_range(what: str, values: HostArray, limit: int) -> None:
+    if (outside := (values < 0) | (values >= limit)).any():
+        raise ValueError(f"{what} {values[outside][0]} is outside the range from 0 to {limit - 1}")
+
+
+def lay_out(branches: Branches, roots: HostArray, votes: Votes, leaves: int, targets: int, aggregate: str) -> Forest:
+    check_range("the target", votes.targets, targets)
+    check_range("the feature", branches.features, 2**30)
+    thresholds, passes_nan, children = _canonical(branches)
+    levels = _levels(children)
+    roots, values = _leaf_values(roots, children, levels, votes, leaves, targets, aggregate)
+    nodes = np.concatenate([roots.ravel(), children.ravel()])
+    inner, equality = nodes >= 0, np.isin(branches.modes, (EQ, NEQ))
+
+    def per_slot(of_branches: HostArray, of_leaves: float) -> HostArray:
+        return np.append(of_branches, of_leaves)[np.where(inner, nodes, -1)]
+
+    # A leaf reads feature 0 in the form in which NaN fails, which sorts first.
+    sources, columns = np.unique(np.append(2 * branches.features + passes_nan, 0), return_inverse=True)
+    columns = 2 * columns[:-1] + equality if equality.any() else columns[:-1]
+    tables = Tables(
+        roots=np.arange(roots.size, dtype=np.uint32).reshape(roots.shape),
+        successors=np.where(inner, roots.size + 2 * nodes, np.arange(len(nodes))).astype(np.uint32),
+        columns=per_slot(columns, 0).astype(np.uint32),
+        thresholds=per_slot(thresholds, np.nan),
+        values=values[np.where(inner, -1, ~nodes)],
+        column_features=(sources // 2).astype(np.int32),
+        column_passes_nan=sources % 2 == 1,
+    )
+    return Forest(tables, len(levels), bool(equality.any()))
+
+
+def _canonical(branches: Branches) -> tuple[HostArray, HostArray, HostArray]:
+    """Every test as `<=` or `==`: its threshold, whether NaN passes it, and the children on failing and passing."""
+    modes, thresholds = branches.modes, branches.thresholds.astype(np.float64)
+    below = np.where(thresholds == -np.inf, np.nan, np.nextafter(thresholds, -np.inf))
+    result = np.where(np.isin(modes, (LT, GTE)), below, thresholds)
+    result[np.isnan(thresholds) & np.isin(modes, (GT, GTE))] = np.inf
+    negated = np.isin(modes, (GT, GTE, NEQ))
+    children = np.stack([branches.if_false, branches.if_true], 1)
+    passes_nan = (branches.missing_is_true | (modes == NEQ)) != negated
+    return result, passes_nan, np.where(negated[:, None], children[:, ::-1], children)
+
+
+def _levels(children: HostArray) -> list[HostArray]:
+    """The branches in layers, each after all of its parents."""
+    parents = np.bincount(children[children >= 0], minlength=len(children))
+    levels, level = [], np.flatnonzero(parents == 0)
+    while level.size:
+        levels.append(level)
+        reached, times = np.unique(children[level], return_counts=True)
+        reached, times = reached[reached >= 0], times[reached >= 0]
+        parents[reached] -= times
+        level = reached[parents[reached] == 0]
+    if parents.any():
+        raise ValueError("its trees contain a cycle")
+    return levels
+
+
+def _leaf_values(
+    roots: HostArray,
+    children: HostArray,
+    levels: list[HostArray],
+    votes: Votes,
+    leaves: int,
+    targets: int,
+    aggregate: str,
+) -> tuple[HostArray, HostArray]:
+    """The roots in groups, and a row of values for each leaf and for one more, which changes nothing.
+
+    Where each tree votes for one target, as in boosting, a group for each target spares the rows their zeros.
+    """
+    owners = _sole_targets(roots, children, levels, votes, leaves) if 1 < targets <= len(roots) else None
+    counts = None if owners is None else np.bincount(owners, minlength=targets)
+    if owners is not None and counts is not None and counts.max() * targets <= 2 * len(roots):
+        grouped = np.full((targets, counts.max()), ~leaves)
+        grouped[np.arange(counts.max()) < counts[:, None]] = roots[np.argsort(owners, kind="stable")]
+        width, places = 1, votes.leaves
+    else:
+        grouped, width, places = roots[None], targets, votes.leaves * targets + votes.targets
+    check_tensor_size([grouped.size + children.size + leaves, width], 8)
+    values = np.full((leaves + 1) * width, IDENTITIES[aggregate])
+    {"MIN": np.minimum, "MAX": np.maximum}.get(aggregate, np.add).at(values, places, votes.weights.astype(np.float64))
+    return grouped, values.reshape(-1, width)
+
+
+def _sole_targets(
+    roots: HostArray, children: HostArray, levels: list[HostArray], votes: Votes, leaves: int
+) -> HostArray | None:
+    """The one target that each tree votes for, or None if some tree votes for several."""
+    # Branches count from the start of these arrays, and leaves, being negative, from the end.
+    least, most = np.full(len(children) + leaves, np.iinfo(np.int64).max), np.zeros(len(children) + leaves, np.int64)
+    np.minimum.at(least, ~votes.leaves, votes.targets)
+    np.maximum.at(most, ~votes.leaves, votes.targets)
+    for level in reversed(levels):
+        least[level], most[level] = least[children[level]].min(1), most[children[level]].max(1)
+    return None if (least[roots] < most[roots]).any() else most[roots]
+
+
+def without_sets(branches: Branches, members: HostArray) -> Branches:
+    """Replace each test for membership by a binary search of its set. A NaN ends each set in `members`."""
+    owners, ends = np.flatnonzero(branches.modes == MEMBER), np.isnan(members)
+    if not owners.size:
+        return branches
+    if (sets := ends.sum() + (members.size > 0 and not ends[-1])) != len(owners):
+        raise ValueError(f"membership_values holds {sets} sets, but {len(owners)} nodes test for membership")
+    numbers, members = np.cumsum(ends)[~ends], members[~ends]
+    members = np.append(members[np.lexsort((members, numbers))], np.nan)
+    sizes = np.bincount(numbers, minlength=len(owners))
+    added = np.repeat(owners, np.maximum(2 * sizes - 2, 0))
+    result = Branches(*(np.concatenate([field, field[added]]) for field in branches))
+    # Each node searches the members from `start` to `stop`, on behalf of an owner.
+    nodes, stop, free = owners, np.cumsum(sizes), len(branches.modes)
+    start = stop - sizes
+    while nodes.size:
+        for name in ("features", "missing_is_true", "if_true", "if_false"):
+            getattr(result, name)[nodes] = getattr(branches, name)[owners]
+        split, middle = stop - start > 1, (start + stop + 1) // 2
+        result.modes[nodes] = np.where(split, LEQ, EQ)
+        result.thresholds[nodes] = members[np.where(stop > start, middle - 1, -1)]
+        halves = free + np.arange(2 * split.sum())
+        result.if_true[nodes[split]], result.if_false[nodes[split]] = halves.reshape(2, -1)
+        start, stop = np.append(start[split], middle[split]), np.append(middle[split], stop[split])
+        nodes, owners, free = halves, np.tile(owners[split], 2), free + len(halves)
+    return result

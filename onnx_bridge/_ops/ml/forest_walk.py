@@ -1,0 +1,100 @@
+"""Walking every tree for every row at once, one level at a time."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx_bridge._ops.ml.forest_layout import IDENTITIES
+from onnx_bridge._ops.ml.rows import as_rows, in_blocks, row_by_row
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import trace
+from onnx_bridge._types import HostArray
+
+_LEVELS_PER_PASS = 2
+
+
+def _ordinals(x: Any) -> Any:
+    """Floats as integers in the same order. Unlike floats in XLA, these compare exactly when subnormal."""
+    bits = x.view(f"int{8 * x.dtype.itemsize}")
+    magnitude = bits & np.iinfo(bits.dtype).max
+    return (np if isinstance(x, np.ndarray) else jnp).where(bits < 0, -magnitude, magnitude)
+
+
+def _threshold_ordinals(thresholds: HostArray, columns: HostArray, *, dtype: np.dtype, has_equality: bool) -> HostArray:
+    """Thresholds that inputs of type `dtype` pass exactly when they pass the float64 ones."""
+    with np.errstate(over="ignore"):
+        rounded = thresholds.astype(dtype)
+    ordinals = _ordinals(rounded) - (rounded > thresholds)
+    never = np.isnan(thresholds) | (has_equality & (columns % 2 == 1) & (rounded != thresholds))
+    return np.where(never, np.iinfo(ordinals.dtype).min, ordinals)
+
+
+def _converted(values: HostArray, *, dtype: np.dtype) -> HostArray:
+    return values.astype(dtype)
+
+
+def _read(table: Array, indices: Array) -> Array:
+    return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@op(
+    "jaxops::WalkForest",
+    constant_inputs=["columns", "thresholds", "values"],
+    padding=row_by_row,
+    heavy=True,
+    differentiable=False,
+)
+def walk_forest(
+    x: Array,
+    roots: Array,
+    successors: Array,
+    columns: HostArray,
+    thresholds: HostArray,
+    values: HostArray,
+    column_features: Array,
+    column_passes_nan: Array,
+    *,
+    features: int,
+    trees: int,
+    depth: int,
+    has_equality: bool,
+    aggregate: str,
+) -> Array:
+    """[rows, targets] from the `Tables` of a forest, in float64 for a float64 input and otherwise in float32."""
+    x = as_rows(x)
+    if x.shape[1] < features:
+        raise ValueError(f"the trees read {features} features, got {x.shape[1]}")
+    dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+    limits = trace.prepare(_threshold_ordinals, thresholds, columns, dtype=dtype, has_equality=has_equality)
+    leaf_values, tests = trace.prepare(_converted, values, dtype=dtype), trace.to_device(columns)
+    lowest, highest = np.iinfo(limits.dtype).min, np.iinfo(limits.dtype).max
+
+    def walk(block: Array) -> Array:
+        # NaN becomes the lowest integer where it passes and the highest where it fails, so it needs no test.
+        picked = block[:, column_features].astype(dtype)
+        for_nan = jnp.where(column_passes_nan, lowest, highest).astype(limits.dtype)
+        inputs = jnp.where(jnp.isnan(picked), for_nan[None], _ordinals(picked)).ravel()
+        shape = (*roots.shape, block.shape[0])
+
+        def descend(_: Any, slots: Array) -> Array:
+            test, limit = _read(tests, slots), _read(limits, slots)
+            row_starts = lax.broadcasted_iota(np.uint32, shape, 2) * picked.shape[1]
+            value = _read(inputs, row_starts + (test >> 1 if has_equality else test))
+            passed = value <= limit
+            if has_equality:
+                passed &= (test & 1 == 0) | (value == limit) | (value == lowest)
+            return _read(successors, slots) + passed.astype(np.uint32)
+
+        slots = lax.fori_loop(0, depth, descend, jnp.broadcast_to(roots[..., None], shape), unroll=_LEVELS_PER_PASS)
+        reduce = {"MIN": jnp.min, "MAX": jnp.max}.get(aggregate, jnp.sum)
+        return reduce(_read(leaf_values, slots), 1).swapaxes(0, 1).reshape(block.shape[0], targets)
+
+    targets = roots.shape[0] * values.shape[1]
+    if not x.size:
+        return jnp.zeros((x.shape[0], targets), dtype)
+    scores = in_blocks(walk, x, roots.size * (1 + values.shape[1]) + column_features.size)
+    if aggregate in ("MIN", "MAX"):
+        return jnp.where(scores == IDENTITIES[aggregate], 0, scores)  # no leaf voted for the target
+    return scores / trees if aggregate == "AVERAGE" else scores

@@ -1,0 +1,84 @@
+"""Looking values up in tables: numbers on the device, strings on the host."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._registry import op
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware, same_shape
+from onnx_bridge._shapes.padded import padded, raw, valid
+from onnx_bridge._types import HostArray, index_dtype
+
+_MOST_COMPARED = 32  # with more keys, a binary search beats comparing with each
+
+
+def find(b: Builder, x: str, keys: HostArray, *, required: bool = False) -> str:
+    """The position in `keys` of each element of `x`: the last if there are several, `len(keys)` if there is none."""
+    if keys.dtype == object:
+        table = dict(zip(keys.tolist(), itertools.count()))
+        return b.add("jaxops::FindStrings", x, table=table, missing=np.int32(len(keys)), required=required)
+    distinct, from_end = np.unique(keys[::-1], return_index=True)
+    positions = b.constant((len(keys) - 1 - from_end).astype(np.int32))
+    return b.add("jaxops::FindNumbers", x, b.constant(distinct), positions, missing=len(keys), required=required)
+
+
+def take(b: Builder, positions: str, values: HostArray) -> str:
+    """`values[positions]`, for positions that are known to be in range."""
+    return b.add(
+        "jaxops::TakeStrings" if values.dtype == object else "jaxops::TakeNumbers", positions, b.constant(values)
+    )
+
+
+def translate(b: Builder, x: str, keys: HostArray, values: HostArray, default: Any) -> str:
+    """The value for each element of `x`. Of equal keys, the last counts."""
+    if len(keys) != len(values):
+        raise ValueError(f"it has {len(keys)} keys but {len(values)} values")
+    if keys.dtype == object and values.dtype != object:
+        table = dict(zip(keys.tolist(), values.tolist(), strict=True))
+        return b.add("jaxops::FindStrings", x, table=table, missing=values.dtype.type(default), required=False)
+    return take(b, find(b, x, keys), np.append(values, np.array(default, values.dtype)))
+
+
+@op("jaxops::FindStrings", on_host=True, differentiable=False)
+def find_strings(x: HostArray, *, table: Mapping[str, Any], missing: np.generic, required: bool) -> HostArray:
+    if x.dtype != object:
+        raise ValueError(f"its table holds strings, but the input is {x.dtype}")
+    items = x.ravel().tolist()
+    if required and (unknown := [item for item in items if item not in table]):
+        raise ValueError(f"{unknown[0]!r} is not one of its categories")
+    found = map(table.get, items, itertools.repeat(missing.item()))
+    return np.fromiter(found, missing.dtype, x.size).reshape(x.shape)
+
+
+@op("jaxops::TakeStrings", on_host=True, text_outputs=[0], differentiable=False)
+def take_strings(positions: HostArray, values: HostArray) -> HostArray:
+    return values[positions.ravel()].reshape(positions.shape)
+
+
+@op("jaxops::FindNumbers", padding=aware, differentiable=False)
+def find_numbers(x: Any, keys: Array, positions: Array, *, missing: int, required: bool) -> Any:
+    """`keys` are sorted and distinct. Floats are truncated to look up integers, and NaN finds NaN."""
+    data = wanted = raw(x)
+    if keys.dtype.kind == "i" and data.dtype.kind == "f":
+        wanted = data.astype(index_dtype())
+    if keys.size:
+        method = "compare_all" if keys.size <= _MOST_COMPARED else "scan"
+        at = jnp.minimum(jnp.searchsorted(keys, wanted, method=method), keys.size - 1)
+        found = jnp.where(jnp.isnan(data), jnp.isnan(keys[at]), keys[at] == wanted)
+        result = jnp.where(found, positions[at], missing)
+    else:
+        result = jnp.full(data.shape, missing, np.int32)
+    if required:
+        trace.require((result != missing) | ~valid(x), wanted, "{value} is not one of its categories")
+    return padded(result, x.shape)
+
+
+@op("jaxops::TakeNumbers", padding=same_shape, differentiable=False)
+def take_numbers(positions: Array, values: Array) -> Array:
+    return jnp.take(values, positions, mode="clip")  # only the padding can be out of range

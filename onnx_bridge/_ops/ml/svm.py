@@ -1,0 +1,205 @@
+"""Support vector machines, in libsvm's layout."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jaxops
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops.ml.lookup import take
+from onnx_bridge._ops.ml.rows import as_rows, in_blocks, row_by_row
+from onnx_bridge._ops.ml.scores import TRANSFORMS, both_classes, check_choice, class_labels, top_class, transformed
+from onnx_bridge._registry import op, rewrite
+
+Floats = tuple[float, ...]
+Kernel = tuple[str, float, float, float]  # the kind, gamma, coef0 and the degree
+
+# libsvm's settings for pairwise coupling. It stops well short of convergence, so they shape the answer.
+_COUPLING_SWEEPS, _COUPLING_TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7
+
+
+def _kernel(kind: str, parameters: Floats) -> Kernel:
+    check_choice("kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID"))
+    if len(parameters) not in (0, 3):
+        raise ValueError(f"kernel_params must hold gamma, coef0 and the degree, got {parameters}")
+    gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
+    return kind, gamma, offset, degree
+
+
+def _columns(b: Builder, name: str, values: Floats, count: int, length: int | None = None) -> str:
+    """A constant with `count` columns, from an attribute that lists one after another."""
+    if count < 1 or not values or len(values) != count * (length or len(values) // count):
+        raise ValueError(f"{name} has {len(values)} elements, but needs {count} times {length or 'the features'}")
+    return b.constant(np.array(values, np.float32).reshape(count, -1).T.copy())
+
+
+def _similarities(x: Array, vectors: Array, kernel: Kernel) -> Array:
+    kind, gamma, offset, degree = kernel
+    x = as_rows(x, vectors.shape[0]).astype(np.float32)
+    if kind == "RBF":
+        # As a matrix product, the distance would cancel to noise on features that are not scaled.
+        distances = in_blocks(lambda rows: jnp.square(rows[:, :, None] - vectors[None]).sum(1), x, vectors.size)
+        return jnp.exp(-gamma * distances)
+    products = jaxops.matmul(x, vectors)
+    if kind == "POLY":
+        return (gamma * products + offset) ** (int(degree) if degree.is_integer() else degree)
+    return jnp.tanh(gamma * products + offset) if kind == "SIGMOID" else products
+
+
+@rewrite("ai.onnx.ml::SVMRegressor")
+def svm_regressor(
+    b: Builder,
+    x: str,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    support_vectors: Floats = (),
+    n_supports: int = 0,
+    one_class: int = 0,
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = (),
+    post_transform: str = "NONE",
+) -> str:
+    check_choice("post_transform", post_transform, TRANSFORMS)
+    kernel = _kernel(kernel_type, kernel_params)
+    if not n_supports:  # the coefficients are then the one vector
+        support_vectors, coefficients, n_supports, kernel = coefficients, (1.0,), 1, _kernel("LINEAR", ())
+    tables = [
+        _columns(b, "support_vectors", support_vectors, n_supports),
+        _columns(b, "coefficients", coefficients, 1, n_supports),
+        _columns(b, "rho", rho[:1], 1, 1),
+    ]
+    return b.add("jaxops::SVMRegress", x, *tables, kernel=kernel, sign=bool(one_class), transform=post_transform)
+
+
+@op("jaxops::SVMRegress", padding=row_by_row, heavy=True)
+def svm_regress(
+    x: Array, vectors: Array, coefficients: Array, rho: Array, *, kernel: Kernel, sign: bool, transform: str
+) -> Array:
+    scores = jaxops.matmul(_similarities(x, vectors, kernel), coefficients) + rho
+    return jnp.where(scores > 0, 1, -1).astype(np.float32) if sign else transformed(scores, transform)
+
+
+@rewrite("ai.onnx.ml::SVMClassifier")
+def svm_classifier(
+    b: Builder,
+    x: str,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    support_vectors: Floats = (),
+    vectors_per_class: tuple[int, ...] = (),
+    prob_a: Floats = (),
+    prob_b: Floats = (),
+    classlabels_ints: tuple[int, ...] = (),
+    classlabels_strings: tuple[str, ...] = (),
+    kernel_type: str = "LINEAR",
+    kernel_params: Floats = (),
+    post_transform: str = "NONE",
+) -> tuple[str, str]:
+    check_choice("post_transform", post_transform, TRANSFORMS)
+    labels, kernel = class_labels(classlabels_ints, classlabels_strings), _kernel(kernel_type, kernel_params)
+    classes, pairs = len(labels), len(labels) * (len(labels) - 1) // 2
+    if not any(vectors_per_class):
+        inputs = [x, _columns(b, "coefficients", coefficients, classes), _columns(b, "rho", rho[:1], 1, 1)]
+        threshold = 0.5 if min(coefficients) >= 0 else 0.0
+        chosen, scores = b.add_many(
+            "jaxops::LinearSVMClassify", inputs, 2, threshold=threshold, transform=post_transform
+        )
+        return take(b, chosen, labels), scores
+    if len(vectors_per_class) != classes or min(vectors_per_class) < 0:
+        raise ValueError(f"vectors_per_class must hold a count for each of {classes} classes, got {vectors_per_class}")
+    inputs = [
+        x,
+        _columns(b, "support_vectors", support_vectors, sum(vectors_per_class)),
+        _columns(b, "coefficients", coefficients, classes - 1, sum(vectors_per_class)),
+        _columns(b, "rho", rho, pairs, 1),
+    ]
+    if prob_a or prob_b:
+        inputs += [_columns(b, "prob_a", prob_a, pairs, 1), _columns(b, "prob_b", prob_b, pairs, 1)]
+    attributes = {"counts": vectors_per_class, "kernel": kernel, "transform": post_transform}
+    chosen, scores = b.add_many("jaxops::SVMClassify", inputs, 2, **attributes)
+    return take(b, chosen, labels), scores
+
+
+@op("jaxops::LinearSVMClassify", padding=row_by_row)
+def linear_svm_classify(
+    x: Array, weights: Array, rho: Array, *, threshold: float, transform: str
+) -> tuple[Array, Array]:
+    scores = _similarities(x, weights, _kernel("LINEAR", ())) + rho
+    chosen = top_class(scores)
+    if scores.shape[1] == 2:  # in ONNX Runtime, either score can vote for the second class
+        best = scores.max(1)
+        chosen = jnp.where(best >= threshold if threshold else best > 0, 1, chosen)
+    return chosen, transformed(scores, transform)
+
+
+@op("jaxops::SVMClassify", padding=row_by_row, heavy=True)
+def svm_classify(
+    x: Array,
+    vectors: Array,
+    coefficients: Array,
+    rho: Array,
+    slopes: Array | None = None,
+    offsets: Array | None = None,
+    *,
+    counts: tuple[int, ...],
+    kernel: Kernel,
+    transform: str,
+) -> tuple[Array, Array]:
+    """One classifier for each pair of classes, and a vote among them."""
+    similarities, classes = _similarities(x, vectors, kernel), len(counts)
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    # against[row, i, k] is what the vectors of class i add to its contest with the k-th of the other classes.
+    against = jnp.stack([jaxops.matmul(similarities[:, a:z], coefficients[a:z]) for a, z in bounds], 1)
+    first, second = (each.astype(np.int32) for each in np.triu_indices(classes, 1))
+    decisions = against[:, first, second - 1] + against[:, second, first] + rho
+    wins = (decisions > 0).astype(np.int32)
+    chosen = top_class(_pair_matrix(wins, classes).sum(2))
+    if slopes is not None and offsets is not None:
+        pairwise = jnp.clip(jax.nn.sigmoid(-(decisions * slopes + offsets)), _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        return chosen, transformed(_couple(_pair_matrix(pairwise, classes)), transform)
+    if classes == 2:
+        return chosen, both_classes(decisions, transform, margin=transform == "NONE")
+    return chosen, transformed(decisions, transform)
+
+
+def _pair_matrix(shares: Array, classes: int) -> Array:
+    """[row, i, j]: the share of class i in its contest with j, from that of the first class in each pair."""
+    first, second = np.triu_indices(classes, 1)
+    source = np.full((classes, classes), 2 * len(first), np.int32)
+    source[first, second], source[second, first] = np.arange(2 * len(first)).reshape(2, -1)
+    return jnp.concatenate([shares, 1 - shares, jnp.zeros_like(shares[:, :1])], 1)[:, source]
+
+
+def _couple(pairwise: Array) -> Array:
+    """Class probabilities from pairwise ones, by the second method of Wu, Lin and Weng (2004)."""
+    rows, classes, _ = pairwise.shape
+    diagonal = jnp.square(pairwise).sum(1)
+    form = jnp.where(jnp.eye(classes, dtype=bool)[None], diagonal[:, None], -pairwise * pairwise.mT)
+
+    def residuals(p: Array) -> Array:
+        pulled = (form * p[:, None]).sum(2)
+        return pulled - (p * pulled).sum(1, keepdims=True)
+
+    def unsettled(p: Array) -> Array:
+        return abs(residuals(p)).max(1, keepdims=True) >= _COUPLING_TOLERANCE / classes
+
+    def adjust(at: Array, p: Array) -> Array:
+        p = p.at[:, at].add(-residuals(p)[:, at] / diagonal[:, at])
+        return p / p.sum(1, keepdims=True)
+
+    def sweep(p: Array, active: Array) -> tuple[Array, Array]:
+        p = jnp.where(active, lax.fori_loop(0, classes, adjust, p), p)
+        return p, active & unsettled(p)
+
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.cond(state[1].any(), sweep, lambda *settled: settled, *state)
+
+    start = jnp.full((rows, classes), 1 / classes, pairwise.dtype)
+    # A counted loop, because reverse mode cannot pass through a while loop.
+    p, _ = lax.fori_loop(0, _COUPLING_SWEEPS, step, (start, unsettled(start)))
+    return jnp.where(jnp.isnan(diagonal).any(1, keepdims=True), np.nan, p)

@@ -1,0 +1,232 @@
+"""The three tree ensemble operators: reading their attributes, and finishing their scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops.ml.forest_layout import MEMBER, MODES, Branches, Votes, check_range, lay_out, without_sets
+from onnx_bridge._ops.ml.lookup import take
+from onnx_bridge._ops.ml.rows import row_by_row
+from onnx_bridge._ops.ml.scores import TRANSFORMS, both_classes, check_choice, class_labels, top_class, transformed
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import padded, raw
+from onnx_bridge._types import HostArray
+
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # in the order of TreeEnsemble's codes
+_LEAF = -1
+_MODE_CODES = {"LEAF": _LEAF} | {name: code for code, name in enumerate(MODES[:MEMBER])}
+
+Trees = tuple[Branches, HostArray, Votes, int]  # with the roots, and the number of leaves
+
+
+def _column(attributes: Mapping[str, Any], name: str, length: int | None = None, dtype: Any = np.int64) -> HostArray:
+    """A list attribute, or the tensor that stands in for it."""
+    if name in attributes and f"{name}_as_tensor" in attributes and len(attributes[name]):
+        raise ValueError(f"only one of {name} and {name}_as_tensor may be set")
+    values = np.array(attributes.get(f"{name}_as_tensor", attributes.get(name, ())), dtype).ravel()
+    if length is not None and len(values) != length:
+        raise ValueError(f"{name} must have {length} elements, got {len(values)}")
+    return values
+
+
+def _missing_is_true(attributes: Mapping[str, Any], count: int) -> HostArray:
+    name = "nodes_missing_value_tracks_true"
+    return _column(attributes, name, count) != 0 if attributes.get(name) else np.zeros(count, bool)
+
+
+def _numbered_trees(attributes: Mapping[str, Any], prefix: str) -> Trees:
+    """The older operators' trees, whose nodes refer to each other by tree and node number."""
+    names = attributes.get("nodes_modes", ())
+    for name in set(names):
+        check_choice("a node's mode", name, _MODE_CODES)
+    if not (count := len(names)):
+        raise ValueError("it has no nodes")
+    modes = np.fromiter(map(_MODE_CODES.__getitem__, names), np.int64, count)
+    trees, numbers = _column(attributes, "nodes_treeids", count), _column(attributes, "nodes_nodeids", count)
+    inner = modes != _LEAF
+    places = np.where(inner, np.cumsum(inner) - 1, -np.cumsum(~inner))
+    tree_ids, node_ids = np.unique(trees), np.unique(numbers)
+
+    def key(tree: HostArray, number: HostArray) -> HostArray:
+        return np.searchsorted(tree_ids, tree) * len(node_ids) + np.searchsorted(node_ids, number)
+
+    keys, order = np.unique(key(trees, numbers), return_index=True)
+    if len(keys) != count:
+        raise ValueError("two nodes of one tree have the same number")
+
+    def locate(tree: HostArray, number: HostArray) -> HostArray:
+        at = order[np.minimum(np.searchsorted(keys, key(tree, number)), count - 1)]
+        if (absent := (trees[at] != tree) | (numbers[at] != number)).any():
+            raise ValueError(f"tree {tree[absent][0]} has no node {number[absent][0]}")
+        return places[at]
+
+    branches = Branches(
+        modes[inner],
+        _column(attributes, "nodes_featureids", count)[inner],
+        _column(attributes, "nodes_values", count, np.float64)[inner],
+        _missing_is_true(attributes, count)[inner],
+        locate(trees[inner], _column(attributes, "nodes_truenodeids", count)[inner]),
+        locate(trees[inner], _column(attributes, "nodes_falsenodeids", count)[inner]),
+    )
+    # A tree's root is the first of its nodes that is nobody's child.
+    is_child = np.zeros(count, bool)
+    is_child[branches.if_true] = is_child[branches.if_false] = True
+    candidates = np.argsort(is_child[places], kind="stable")
+    roots = places[candidates[np.unique(trees[candidates], return_index=True)[1]]]
+    targets = _column(attributes, f"{prefix}_ids")
+    voters = locate(*(_column(attributes, f"{prefix}_{name}", len(targets)) for name in ("treeids", "nodeids")))
+    weights = _column(attributes, f"{prefix}_weights", len(targets), np.float64)
+    at_leaf = voters < 0  # old converters gave weights to inner nodes too, where no walk ends
+    return branches, roots, Votes(~voters[at_leaf], targets[at_leaf], weights[at_leaf]), count - len(branches.modes)
+
+
+def _indexed_trees(attributes: Mapping[str, Any]) -> Trees:
+    """TreeEnsemble's trees, whose branches and leaves are listed apart."""
+    modes, targets = _column(attributes, "nodes_modes"), _column(attributes, "leaf_targetids")
+    count, roots = len(modes), _column(attributes, "tree_roots")
+    check_range("the mode", modes, len(MODES))
+    check_range("the root", roots, count)
+    if not roots.size:
+        raise ValueError("it has no trees")
+
+    def children(side: str) -> HostArray:
+        places = _column(attributes, f"nodes_{side}nodeids", count)
+        is_leaf = _column(attributes, f"nodes_{side}leafs", count) != 0
+        check_range("the leaf", places[is_leaf], len(targets))
+        check_range("the node", places[~is_leaf], count)
+        return np.where(is_leaf, ~places, places)
+
+    branches = Branches(
+        modes,
+        _column(attributes, "nodes_featureids", count),
+        _column(attributes, "nodes_splits", count, np.float64),
+        _missing_is_true(attributes, count),
+        children("true"),
+        children("false"),
+    )
+    votes = Votes(np.arange(len(targets)), targets, _column(attributes, "leaf_weights", len(targets), np.float64))
+    return (
+        without_sets(branches, _column(attributes, "membership_values", dtype=np.float64)),
+        roots,
+        votes,
+        len(targets),
+    )
+
+
+def _walk(b: Builder, x: str, trees: Trees, targets: int, aggregate: str) -> str:
+    if targets < 1:
+        raise ValueError(f"n_targets must be positive, got {targets}")
+    forest = lay_out(*trees, targets, aggregate)
+    return b.add(
+        "jaxops::WalkForest",
+        x,
+        *map(b.constant, forest.tables),
+        features=int(forest.tables.column_features.max()) + 1,
+        trees=len(trees[1]),
+        depth=forest.depth,
+        has_equality=forest.has_equality,
+        aggregate=aggregate,
+    )
+
+
+def _base_values(b: Builder, base: HostArray, count: int) -> str:
+    if len(base) not in (0, count):
+        raise ValueError(f"base_values must have {count} elements, got {len(base)}")
+    return b.constant(base[None]) if base.size else ""
+
+
+def _with_base(scores: Array, base: HostArray | None) -> Array:
+    return scores if base is None else scores + trace.to_device(base.astype(scores.dtype))
+
+
+@rewrite("ai.onnx.ml::TreeEnsemble", since=5, differentiable=False)
+def tree_ensemble(
+    b: Builder,
+    x: str,
+    *,
+    n_targets: int | None = None,
+    aggregate_function: int = 1,
+    post_transform: int = 0,
+    **nodes: Any,
+) -> str:
+    check_choice("aggregate_function", aggregate_function, range(len(_AGGREGATES)))
+    check_choice("post_transform", post_transform, range(len(TRANSFORMS)))
+    trees = _indexed_trees(nodes)
+    targets = int(trees[2].targets.max(initial=0)) + 1 if n_targets is None else n_targets
+    scores = _walk(b, x, trees, targets, _AGGREGATES[aggregate_function])
+    return b.add("jaxops::ForestRegress", scores, "", x, transform=TRANSFORMS[post_transform])
+
+
+@rewrite("ai.onnx.ml::TreeEnsembleRegressor", differentiable=False)
+def tree_ensemble_regressor(
+    b: Builder,
+    x: str,
+    *,
+    n_targets: int | None = None,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
+    **nodes: Any,
+) -> str:
+    check_choice("aggregate_function", aggregate_function, _AGGREGATES)
+    check_choice("post_transform", post_transform, TRANSFORMS)
+    trees = _numbered_trees(nodes, "target")
+    targets = int(trees[2].targets.max(initial=0)) + 1 if n_targets is None else n_targets
+    scores = _walk(b, x, trees, targets, aggregate_function)
+    base = _base_values(b, _column(nodes, "base_values", dtype=np.float64), targets)
+    return b.add("jaxops::ForestRegress", scores, base, transform=post_transform)
+
+
+@op("jaxops::ForestRegress", constant_inputs=["base"], padding=aware, differentiable=False)
+def forest_regress(scores: Any, base: HostArray | None, like: Any = None, *, transform: str) -> Any:
+    result = transformed(_with_base(raw(scores), base), transform)
+    return padded(result.astype(np.float32 if like is None else like.dtype), scores.shape)
+
+
+@rewrite("ai.onnx.ml::TreeEnsembleClassifier", differentiable=False)
+def tree_ensemble_classifier(
+    b: Builder,
+    x: str,
+    *,
+    classlabels_int64s: tuple[int, ...] = (),
+    classlabels_strings: tuple[str, ...] = (),
+    post_transform: str = "NONE",
+    **nodes: Any,
+) -> tuple[str, str]:
+    check_choice("post_transform", post_transform, TRANSFORMS)
+    labels, trees = class_labels(classlabels_int64s, classlabels_strings), _numbered_trees(nodes, "class")
+    votes, base = trees[2], _column(nodes, "base_values", dtype=np.float64)
+    count, deciding = len(labels), None
+    if count == 2 and votes.targets.size and votes.targets.min() == votes.targets.max():
+        # A binary model that scores one class. Exporters call it class 0, although it speaks for the second label.
+        deciding = int(votes.targets[0])
+        count = 1 if deciding == 0 and len(base) < 2 else 2
+    if count == 2 and len(base) == 1:
+        base = np.append(base, 0)
+    chosen, scores = b.add_many(
+        "jaxops::ForestClassify",
+        [_walk(b, x, trees, count, "SUM"), _base_values(b, base, count)],
+        2,
+        deciding=deciding,
+        margin=bool((votes.weights < 0).any()),
+        transform=post_transform,
+    )
+    return take(b, chosen, labels), scores
+
+
+@op("jaxops::ForestClassify", constant_inputs=["base"], padding=row_by_row, differentiable=False)
+def forest_classify(
+    scores: Array, base: HostArray | None, *, deciding: int | None, margin: bool, transform: str
+) -> tuple[Array, Array]:
+    """`deciding` is the column that alone picks the label, as a `margin` or else as a probability."""
+    scores = _with_base(scores, base)
+    if deciding is None:
+        return top_class(scores), transformed(scores, transform).astype(jnp.float32)
+    chosen = (scores[:, deciding] > (0 if margin else 0.5)).astype(np.int32)
+    scores = both_classes(scores, transform, margin=margin) if scores.shape[1] == 1 else transformed(scores, transform)
+    return chosen, scores.astype(jnp.float32)

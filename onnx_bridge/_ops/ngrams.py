@@ -1,0 +1,136 @@
+"""TfIdfVectorizer: counting n-grams by walking a trie from every position at once."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops.ml.lookup import find
+from onnx_bridge._ops.ml.scores import check_choice
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import fill, padded
+from onnx_bridge._types import HostArray
+
+Gram = tuple[int, ...]
+
+
+def _trie(outputs: Mapping[Gram, int], words: int, width: int) -> tuple[HostArray, HostArray, HostArray]:
+    """For each node: where its children start, its last word, and its output column or else `width`.
+
+    Node `w` is the single word `w`, and node `words` is the dead end. Siblings are adjacent and sorted.
+    """
+    longer = {gram[:length] for gram in outputs for length in range(2, len(gram) + 1)}
+    nodes = [(word,) for word in range(words + 1)] + sorted(longer, key=lambda gram: (len(gram), gram))
+    numbers = dict(zip(nodes, itertools.count()))
+    parents = [numbers[gram[:-1]] for gram in nodes[words + 1 :]]
+    starts = words + 1 + np.searchsorted(parents, np.arange(len(nodes) + 1))
+    last_words, columns = [gram[-1] for gram in nodes], [outputs.get(gram, width) for gram in nodes]
+    return starts.astype(np.int32), np.array(last_words, np.int32), np.array(columns, np.int32)
+
+
+@rewrite("TfIdfVectorizer", since=9, differentiable=False)
+def tf_idf_vectorizer(
+    b: Builder,
+    x: str,
+    *,
+    mode: str,
+    min_gram_length: int,
+    max_gram_length: int,
+    max_skip_count: int,
+    ngram_counts: tuple[int, ...],
+    ngram_indexes: tuple[int, ...],
+    pool_int64s: tuple[int, ...] = (),
+    pool_strings: tuple[str, ...] = (),
+    weights: tuple[float, ...] = (),
+) -> str:
+    check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
+    if bool(pool_int64s) == bool(pool_strings):
+        raise ValueError("exactly one of pool_int64s and pool_strings must be set")
+    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ValueError(f"there are no n-grams of {min_gram_length} to {max_gram_length} with {max_skip_count} skips")
+    pool = np.array(pool_strings, object) if pool_strings else np.array(pool_int64s, np.int64)
+    vocabulary, words = np.unique(pool, return_inverse=True)
+    grams: list[Gram] = []
+    for length, (start, stop) in enumerate(itertools.pairwise((*ngram_counts, len(pool))), 1):
+        if not 0 <= start <= stop or (stop - start) % length:
+            raise ValueError(f"ngram_counts {ngram_counts} do not divide a pool of {len(pool)} into whole n-grams")
+        grams += map(tuple, words[start:stop].reshape(-1, length).tolist())
+    if not grams or len(ngram_indexes) != len(grams) or len(weights) not in (0, len(grams)):
+        raise ValueError(f"it has {len(grams)} n-grams, {len(ngram_indexes)} ngram_indexes and {len(weights)} weights")
+    if min(ngram_indexes) < 0 or (width := max(ngram_indexes) + 1) >= 2**31:
+        raise ValueError(f"ngram_indexes must be columns, got {min(ngram_indexes)} to {max(ngram_indexes)}")
+    counted = zip(grams, ngram_indexes, strict=True)
+    outputs = {gram: column for gram, column in counted if min_gram_length <= len(gram) <= max_gram_length}
+    starts, last_words, columns = _trie(outputs, len(vocabulary), width)
+    return b.add(
+        "jaxops::CountGrams",
+        find(b, x, vocabulary),
+        *map(b.constant, (starts, last_words, columns)),
+        b.constant(_column_weights(weights, ngram_indexes, width)) if weights and mode != "TF" else "",
+        unknown=len(vocabulary),
+        longest=max(map(len, outputs), default=1),
+        skips=max_skip_count,
+        halvings=int(np.diff(starts).max()).bit_length(),
+        width=width,
+        binary=mode == "IDF",
+    )
+
+
+def _column_weights(weights: tuple[float, ...], columns: tuple[int, ...], width: int) -> HostArray:
+    """Other runtimes read the weights in the order of the columns. With too few for that, they follow the pool."""
+    if len(weights) >= width:
+        return np.array([weights[:width]], np.float32)
+    result = np.zeros((1, width), np.float32)
+    result[0, list(columns)] = weights
+    return result
+
+
+@op("jaxops::CountGrams", padding=aware, differentiable=False)
+def count_grams(
+    x: Any,
+    starts: Array,
+    last_words: Array,
+    columns: Array,
+    weights: Array | None,
+    *,
+    unknown: int,
+    longest: int,
+    skips: int,
+    halvings: int,
+    width: int,
+    binary: bool,
+) -> Any:
+    if x.ndim > 2:
+        raise ValueError(f"the input must have the shape [C] or [N, C], got {list(x.shape)}")
+    words = jnp.atleast_2d(fill(x, unknown))
+    rows, length = words.shape
+
+    def child(nodes: Array, wanted: Array) -> Array:
+        def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = (low + high) >> 1
+            beyond = (low < high) & (last_words[middle] < wanted)
+            return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
+
+        end = starts[nodes + 1]
+        found, _ = lax.fori_loop(0, halvings, halve, (starts[nodes], end))
+        return jnp.where((found < end) & (last_words[found] == wanted), found, unknown)
+
+    reached = [words]
+    if longest > 1 and words.size:
+        strides = lax.iota(np.int32, min(skips + 1, length))[:, None] + 1
+        nodes = jnp.broadcast_to(words[:, None], (rows, len(strides), length))
+        for step in range(1, longest):
+            ahead = lax.iota(np.int32, length)[None] + step * strides
+            nodes = child(nodes, words.at[:, ahead].get(mode="fill", fill_value=unknown))
+            reached.append(nodes.reshape(rows, -1))
+    hits = columns[jnp.concatenate(reached, 1)]
+    counts = jnp.zeros((rows, width), np.float32).at[lax.iota(np.int32, rows)[:, None], hits].add(1, mode="drop")
+    counts = jnp.minimum(counts, 1) if binary else counts
+    counts = counts if weights is None else counts * weights
+    return padded(counts, (x.shape[0], width)) if x.ndim == 2 else counts[0]
