@@ -3,7 +3,7 @@
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ from jaxops._files import atomic_write
 from onnx_bridge._errors import InputError
 from onnx_bridge._loading.convert import Converter
 from onnx_bridge._loading.files import ModelSource, read_model
-from onnx_bridge._loading.structure import all_nodes, subgraphs
+from onnx_bridge._loading.structure import all_tensors
 from onnx_bridge._loading.tensors import decode_tensor
 from onnx_bridge._types import HostArray
 
@@ -39,7 +39,7 @@ def save(model: ModelSource, params: Mapping[str, Any], path: str | os.PathLike[
     if not isinstance(params, Mapping):
         raise InputError(f"params must be a dictionary of weights, got {type(params).__name__}")
     values = {name: _checked(name, value, converter) for name, value in params.items()}
-    had_external = any(map(onnx.external_data_helper.uses_external_data, _tensors(file.proto)))
+    had_external = any(map(onnx.external_data_helper.uses_external_data, all_tensors(file.proto)))
     for name, value in values.items():
         _store(converter.stored[name], value)
     external = had_external or sum(value.nbytes for value in converter.model.constants.values()) > _LARGEST_FILE
@@ -51,7 +51,7 @@ def save(model: ModelSource, params: Mapping[str, Any], path: str | os.PathLike[
         earlier = _own_data_files(target)
         if external:
             with atomic_write(data) as stream:
-                for tensor in _tensors(file.proto):
+                for tensor in all_tensors(file.proto):
                     _move_out(tensor, file.path, stream, data.name)
         form = onnx.serialization.registry.get_format_from_file_extension(target.suffix.lower()) or "protobuf"
         try:
@@ -86,14 +86,6 @@ def _store(place: Any, value: HostArray) -> None:
         place.indices.CopyFrom(numpy_helper.from_array(where.astype(np.int64)))
     else:
         place.CopyFrom(numpy_helper.from_array(value, place.name))
-
-
-def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from proto.graph.initializer
-    for body in (proto.graph, *proto.functions):
-        for node in all_nodes(body.node):
-            yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
 def _move_out(tensor: onnx.TensorProto, source: Path | None, stream: BinaryIO, location: str) -> None:

@@ -27,8 +27,7 @@ from onnx_bridge._loading.files import ModelSource, read_model
 from onnx_bridge._passes import optimize
 from onnx_bridge._runtime.environment import Call, Environment
 from onnx_bridge._runtime.placement import MeshPlacement, Placement, find_device
-from onnx_bridge._runtime.planner import Facts
-from onnx_bridge._runtime.program import Program
+from onnx_bridge._runtime.program import Program, main_program
 from onnx_bridge._runtime.values import to_device_array, to_owned_numpy
 from onnx_bridge._samples import check_dimensions, sample_inputs
 from onnx_bridge._types import ValueType
@@ -119,7 +118,7 @@ class InferenceSession:
         return dataclasses.replace(declared, shape=declared.shape and tuple(sizes.get(d, d) for d in declared.shape))
 
     def _start(self, environment: Environment) -> None:
-        self._environment, self._program = environment, _program(environment)
+        self._environment, self._program = environment, main_program(environment)
         self._variants: dict[frozenset[str], Program] = {}
 
     def run(
@@ -190,7 +189,7 @@ class InferenceSession:
             if fed not in self._variants:
                 model = self._import(read_model(self._source), fed).model  # type: ignore[arg-type]
                 optimize(model, merge_weights=self._merge_weights)
-                self._variants[fed] = _program(dataclasses.replace(self._environment, model=model))
+                self._variants[fed] = main_program(dataclasses.replace(self._environment, model=model))
             return self._variants[fed]
 
     def warmup(self, example: Mapping[str, Any] | None = None, /, **sizes: int | Iterable[int]) -> None:
@@ -262,11 +261,6 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[OrtValue]:
         return list(map(OrtValue, self.run_on_device(output_names, input_dict_ort_values, run_options)))
-
-
-def _program(environment: Environment) -> Program:
-    model = environment.model
-    return Program(model.graph, environment, Facts.declared(model, model.graph.inputs))
 
 
 def _described(values: Iterable[tuple[str, ValueType]]) -> list[NodeArg]:

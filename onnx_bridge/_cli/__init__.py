@@ -1,0 +1,56 @@
+"""The `jaxops` command."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+import jaxops
+from onnx_bridge._cli import bench, compare, inspect, run, tune
+from onnx_bridge._cli.console import complain
+from onnx_bridge._errors import BridgeError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (run.run, inspect.inspect, compare.compare, bench.bench, tune.tune):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxops {jaxops.__version__} on JAX {jax.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run, inspect, compare, benchmark and tune ONNX models on JAX."""
+
+
+def _keep_compilations() -> None:
+    """The command owns its process, so it may set what the library must leave alone."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxops" / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    complain("warning", str(message))
+
+
+def main() -> None:
+    _keep_compilations()
+    warnings.showwarning = _show_warning
+    try:
+        app()
+    except (BridgeError, jaxops.ScheduleError, OSError) as error:
+        complain("error", str(error))
+        sys.exit(2)

@@ -24,6 +24,14 @@ def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def all_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from proto.graph.initializer
+    for body in (proto.graph, *proto.functions):
+        for node in all_nodes(body.node):
+            yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
 def node_name(node: onnx.NodeProto) -> str:
     """The name by which messages know a node: its own, or else its first output's."""
     return node.name or next(filter(None, node.output), node.op_type)

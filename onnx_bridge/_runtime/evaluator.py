@@ -89,7 +89,7 @@ def _apply(node: Node, inputs: list[Any], values: Values) -> Any:
             )
         return op.function(*inputs, **attributes)
     if (observer := trace.current().observer) is not None:
-        observer(node, inputs)
+        observer(node, tuple(inputs))
     for at, value in enumerate(inputs):
         if (name := op.input_name(at)) in op.host_inputs:
             inputs[at] = host_value(value, node, at)

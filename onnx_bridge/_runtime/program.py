@@ -69,3 +69,8 @@ class Program:
                 raise ExecutionError(f"{cut.node.origin} cannot be run: {cut.reason}") from cut
             self._forced[node] = cut.reason if node is cut.node else "its body needs the host"
             self._plan()
+
+
+def main_program(environment: Environment) -> Program:
+    model = environment.model
+    return Program(model.graph, environment, Facts.declared(model, model.graph.inputs))

@@ -45,7 +45,7 @@ class Trace:
     per_octave: int = 1
     capacities: Mapping[str, int] | None = None  # set under to_jax, where the graph cannot be cut
     absorbed: Collection[Node] = ()  # the Trims whose size a scatter absorbs, so that they need no capacity
-    observer: Callable[[Node, list[Any]], None] | None = None  # sees each node's inputs before it runs
+    observer: Callable[[Node, tuple[Any, ...]], None] | None = None  # sees each node's inputs before it runs
 
     def __post_init__(self) -> None:
         self.tape = Tape(self._assume)

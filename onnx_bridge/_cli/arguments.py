@@ -1,0 +1,130 @@
+"""The arguments that several commands share, and how they are read."""
+
+import itertools
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from onnx_bridge._cli.console import say
+from onnx_bridge._errors import InputError, UnsupportedError
+from onnx_bridge._loading.files import read_model
+from onnx_bridge._loading.structure import all_tensors
+from onnx_bridge._samples import sample_inputs
+from onnx_bridge._tools.text import shape_text
+from onnx_bridge._types import ValueType
+
+Model = Annotated[str, typer.Argument(help="A path, or hf://owner/repo/file.onnx.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", "-i", metavar="FILE", help="An .npz, an .npy, or NAME=FILE.npy. Other inputs are generated."
+    ),
+]
+Dimensions = Annotated[
+    list[str] | None, typer.Option("--dim", "-d", metavar="NAME=SIZE", help="The size of a named dimension.")
+]
+Sweeps = Annotated[
+    list[str] | None,
+    typer.Option("--dim", "-d", metavar="NAME=SIZE,...", help="The sizes of a named dimension; all combinations run."),
+]
+Device = Annotated[str | None, typer.Option(help="cpu, gpu or tpu, with :N for one of several.")]
+Precision = Annotated[
+    str,
+    typer.Option(help="float32, tf32, bfloat16 or float16.", parser=lambda text: text.strip().lower(), metavar="NAME"),
+]
+Schedules = Annotated[
+    list[Path] | None, typer.Option("--schedule", metavar="FILE", help="A schedule from `jaxops tune`; the first wins.")
+]
+
+
+def model_path(model: str) -> Path:
+    """The model's file, downloaded first if it is on the Hugging Face Hub."""
+    if not model.lower().startswith("hf://"):
+        return Path(model).expanduser()
+    if not (parts := re.fullmatch(r"([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", model[5:].strip())):
+        raise InputError(f"a model on the Hub is written hf://owner/repo/file.onnx, got '{model}'")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError(
+            'hf:// needs huggingface_hub: run `pip install ".[hub]"` in the jaxops checkout'
+        ) from None
+    repository, revision, name = parts.groups()
+
+    def download(file: str) -> Path:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision))
+        except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
+            cause = " ".join(str(error).split())[:300]
+            raise InputError(f"cannot download '{file}' from {repository}: {cause}") from None
+
+    path = download(name)
+    entries = (entry for tensor in all_tensors(read_model(path).proto) for entry in tensor.external_data)
+    for location in sorted({entry.value for entry in entries if entry.key == "location"}):
+        if not location.startswith("/") and ".." not in PurePosixPath(location).parts:  # loading refuses the others
+            download(str(PurePosixPath(name).parent / location))
+    return path
+
+
+def sweep(arguments: Sequence[str] | None) -> list[dict[str, int]]:
+    """Every combination of the sizes in arguments such as "batch=1,8" or "batch=2, sequence=64"."""
+    sizes: dict[str, list[int]] = {}
+    for argument in arguments or ():
+        name = None
+        for part in re.split(r"[,;]", argument.strip().rstrip(",;")):
+            named, equals, number = (each.strip() for each in part.rpartition("="))
+            if equals and named in sizes:
+                raise InputError(f"--dim gives {named!r} twice")
+            name = named if equals else name
+            if not name or not re.fullmatch(r"0|[1-9][0-9]{0,17}", number):
+                raise InputError(
+                    f"--dim takes NAME=SIZE with a plain whole number, such as batch=1024; got '{argument}'"
+                )
+            sizes.setdefault(name, []).append(int(number))
+    return [dict(zip(sizes, each, strict=True)) for each in itertools.product(*sizes.values())]
+
+
+def dimensions(arguments: Sequence[str] | None) -> dict[str, int]:
+    first, *others = sweep(arguments)
+    if others:
+        raise InputError(f"--dim takes one size for each name here, got '{' '.join(arguments or ())}'")
+    return first
+
+
+def read_inputs(arguments: Sequence[str] | None, types: Mapping[str, ValueType]) -> dict[str, Any]:
+    feed: dict[str, Any] = {}
+    for argument in arguments or ():
+        name, _, file = ("", "", argument) if Path(argument).exists() else (s.strip() for s in argument.rpartition("="))
+        try:
+            loaded = np.load(Path(file).expanduser())
+            arrays = dict(loaded) if isinstance(loaded, Mapping) else None
+        except OSError as error:
+            raise InputError(f"cannot read '{file}': {error.strerror or error}") from None
+        except (ValueError, EOFError, zipfile.BadZipFile):
+            raise InputError(f"'{file}' is not a whole .npy or .npz file of numbers or strings") from None
+        if arrays is None:
+            name = name or (next(iter(types)) if len(types) == 1 else Path(file).stem)
+            arrays = {name: loaded}
+        elif name or (len(arrays) == len(types) == 1 and "arr_0" in arrays):
+            if len(arrays) != 1 and name not in arrays:
+                raise InputError(f"'{file}' holds {list(arrays)}, so it is not clear which is '{name}'")
+            arrays = {name or next(iter(types)): arrays.get(name, next(iter(arrays.values())))}
+        if twice := feed.keys() & arrays.keys():
+            raise InputError(f"--input gives {sorted(twice)} twice")
+        feed.update(arrays)
+    return feed
+
+
+def make_feed(types: Mapping[str, ValueType], given: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """The given inputs, and generated ones for the rest, which it announces."""
+    feed = sample_inputs(types, sizes, given)
+    if generated := [f"{name} {shape_text(value.shape)}" for name, value in feed.items() if name not in given]:
+        say(f"Generated inputs (pass --input for real ones, --dim for other sizes): {', '.join(generated)}")
+    if resized := [name for name in given if np.shape(given[name]) != np.shape(feed[name])]:
+        say(f"Repeated or cut to the sizes in --dim: {', '.join(resized)}")
+    return feed

@@ -1,0 +1,83 @@
+"""`jaxops inspect`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnx_bridge._cli import arguments
+from onnx_bridge._cli.console import say, show_table, size
+from onnx_bridge._custom import custom_operators
+from onnx_bridge._explain import describe_steps, step_lines
+from onnx_bridge._loading.convert import Converter
+from onnx_bridge._loading.files import read_model
+from onnx_bridge._loading.structure import all_nodes
+from onnx_bridge._passes import optimize
+from onnx_bridge._registry import qualified
+from onnx_bridge._runtime.environment import Environment
+from onnx_bridge._runtime.placement import Placement, find_device
+from onnx_bridge._runtime.program import main_program
+from onnx_bridge._tools.text import shape_text
+from onnx_bridge._types import ValueType
+
+FORMAT_VERSION = 1
+
+
+def inspect(
+    model: arguments.Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Describe a model without compiling or running it."""
+    report = _report(arguments.model_path(model))
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    opsets = ", ".join(f"{domain} {version}" for domain, version in report["opsets"].items())
+    weights = report["weights"]
+    say(f"Producer: {report['producer'] or 'unknown'}", f"Opsets: {opsets}")
+    say(f"Weights: {weights['tensors']:,} tensors, {weights['elements']:,} elements, {size(weights['bytes'])}", "")
+    for side in ("inputs", "outputs"):
+        show_table(
+            [side[:-1], "type", "shape"],
+            [[each["name"], each["type"], shape_text(each["shape"])] for each in report[side]],
+        )
+    show_table(["operator", "nodes"], report["operators"].items(), numbers_from=1)
+    if report["unsupported"]:
+        show_table(["unsupported", "nodes"], report["unsupported"].items(), numbers_from=1)
+    else:
+        say("Every operator is supported.", *step_lines(report["stages"]))
+
+
+def _report(path: Path) -> dict[str, Any]:
+    file = read_model(path)
+    converter, proto = Converter(file, custom_operators(None)), file.proto
+    model = converter.model
+    stored = [model.constants[name] for name in converter.stored]
+    counts = Counter(qualified(node.domain, node.op_type) for node in all_nodes(proto.graph.node))
+
+    def described(values: Any) -> list[dict[str, Any]]:
+        types = [(value.name, ValueType.from_proto(value.type)) for value in values]
+        return [{"name": name, "type": str(declared), "shape": declared.shape} for name, declared in types]
+
+    report = {
+        "version": FORMAT_VERSION,
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "ir_version": proto.ir_version,
+        "opsets": {each.domain or "ai.onnx": each.version for each in proto.opset_import},
+        "inputs": described(value for value in proto.graph.input if value.name in model.graph.inputs),
+        "outputs": described(proto.graph.output),
+        "weights": {
+            "tensors": len(stored),
+            "elements": sum(x.size for x in stored),
+            "bytes": sum(x.nbytes for x in stored),
+        },
+        "operators": dict(counts.most_common()),
+        "unsupported": dict(converter.unsupported),
+        "stages": None,
+    }
+    if not report["unsupported"]:
+        optimize(model, compile_constants=False, merge_weights=False)
+        report["stages"] = describe_steps(main_program(Environment(model, Placement(find_device("cpu")))))
+    return report

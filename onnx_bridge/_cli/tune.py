@@ -1,0 +1,82 @@
+"""`jaxops tune`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxops
+from jaxops._files import atomic_write
+from jaxops._schedules import FORMAT_VERSION, describe_device
+from onnx_bridge._cli import arguments
+from onnx_bridge._cli.console import Steps, say, show_table
+from onnx_bridge._errors import InputError
+from onnx_bridge._session import InferenceSession
+from onnx_bridge._tools.machine import describe_machine
+from onnx_bridge._tools.tuning import find_trials, run_trial, workload_key
+
+
+def tune(
+    model: arguments.Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The schedule to write or extend.")
+    ] = Path("schedule.json"),
+    inputs: arguments.Inputs = None,
+    dim: arguments.Sweeps = None,
+    device: arguments.Device = None,
+    precision: arguments.Precision = "float32",
+) -> None:
+    """Time each workload's lowerings on this device, and write the fastest as a schedule.
+
+    The file is written after each workload. Run the command again to go on after an interruption.
+    """
+    combinations, output = arguments.sweep(dim), output.expanduser()
+    session = InferenceSession(arguments.model_path(model), device=device, precision=precision)
+    environment = session._environment
+    schedule = _opened(output, describe_device(environment.placement.device))
+    given, trials = arguments.read_inputs(inputs, session._inputs), {}
+    for sizes in combinations:
+        feed = arguments.make_feed(session._inputs, given, sizes)
+        with Steps() as steps:
+            steps.begin("Finding the workloads")
+            session.run(None, feed)
+            trials.update(find_trials(session, feed))
+    entries = schedule["entries"]
+    done = {workload_key(entry.get("kind", ""), entry.get("workload", {})) for entry in entries}
+    pending, rows = [trial for key, trial in trials.items() if key not in done], []
+    _write(schedule, output)
+    with Steps(len(pending)) as steps:
+        for trial in pending:
+            workload = trial.workload
+            steps.begin(f"Timing {workload.kind} at {workload.node or 'the whole model'}")
+            entries.append(entry := run_trial(trial, environment, entries))
+            _write(schedule, output)
+            if entry["lowering"] != workload.default:
+                gain = entry["milliseconds"][workload.default] / entry["milliseconds"][entry["lowering"]]
+                rows.append([workload.node or "the whole model", workload.default, entry["lowering"], f"{gain:.2f}"])
+    if rows:
+        show_table(["first used at", "built-in rule", "fastest", "times faster"], rows, numbers_from=3)
+    say(
+        f"Timed {len(pending)} workloads ({len(trials) - len(pending)} were in the file already); {len(rows)} beat the built-in rule.",
+        f"Use the schedule with --schedule {output}, or InferenceSession(..., schedule={str(output)!r}).",
+    )
+
+
+def _opened(path: Path, device: dict[str, str]) -> dict[str, Any]:
+    """The schedule at `path` if there is one, which must be for this device; else a new one."""
+    if not path.exists():
+        return {"version": FORMAT_VERSION, "device": device, "about": describe_machine(), "entries": []}
+    jaxops.Schedule(path)
+    schedule = json.loads(path.read_bytes())
+    if schedule.get("device", device) != device:
+        raise InputError(f"'{path}' is a schedule for another device; choose another --output")
+    return schedule
+
+
+def _write(schedule: dict[str, Any], path: Path) -> None:
+    """JSON with a line for each field and each entry."""
+    fields = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in schedule.items() if name != "entries"]
+    entries = ",\n".join(f"    {json.dumps(entry)}" for entry in schedule["entries"])
+    with atomic_write(path) as file:
+        file.write(("{\n" + ",\n".join([*fields, f'  "entries": [\n{entries}\n  ]']) + "\n}\n").encode())

@@ -1,0 +1,1 @@
+"""The work behind the command: comparing, timing and tuning. Nothing here prints."""
