@@ -183,3 +183,39 @@ def check_lowers(model, feed, static=()):
         with jaxops.use_platform(platform):
             function = jax.jit(lambda params, inputs: fn(params, inputs, key=jax.random.key(0)))
             assert jax.export.export(function, platforms=[platform])(params, inputs).platforms == (platform,)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that grows by one for each XLA compilation inside the block."""
+    events = []
+
+    def listen(event, _, **__):
+        events.extend([event] if event == "/jax/core/compile/backend_compile_duration" else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def with_weights(model, **weights):
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    return model
+
+
+def classifier(seed=0):
+    """A small network with a convolution, a normalisation and a dense layer, for images of any size."""
+    rng = np.random.default_rng(seed)
+    model = parse("""classifier (float[batch, 3, height, width] image) => (float[batch, 4] logits) {
+        [conv] features = Conv <pads = [1, 1, 1, 1]> (image, kernel)
+        [norm] normal = BatchNormalization(features, gamma, beta, mean, variance)
+        [relu] active = Relu(normal)
+        [pool] pooled = GlobalAveragePool(active)
+        [flatten] flat = Flatten(pooled)
+        [dense] logits = Gemm <transB = 1> (flat, head, bias)
+    }""")
+    shapes = {"kernel": (16, 3, 3, 3), "gamma": 16, "beta": 16, "mean": 16, "head": (4, 16), "bias": 4}
+    weights = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return with_weights(model, **weights, variance=rng.uniform(1, 2, 16).astype(np.float32))

@@ -111,16 +111,20 @@ class Converter:
         for sparse in proto.sparse_initializer:
             if sparse.values.name not in fed:
                 self._constant(sparse.values.name, decode_sparse(sparse, self._file.path), sparse, scope)
+        self._declare(proto.input, scope)
         self._nodes(proto.node, scope, graph.nodes)
         for value in proto.output:
             if not scope.names.get(value.name):
                 raise ValueError(f"the graph's output '{value.name}' is not defined")
             graph.outputs.append(scope.names[value.name])
         graph.output_types = [ValueType.from_proto(value.type) for value in proto.output]
-        for value in (*proto.value_info, *proto.output, *proto.input):
-            if value.name in scope.names.maps[0]:
-                self.model.types[scope.names[value.name]] = ValueType.from_proto(value.type)
+        self._declare([*proto.output, *proto.value_info], scope)
         return graph
+
+    def _declare(self, values: Sequence[onnx.ValueInfoProto], scope: _Scope) -> None:
+        for value in values:
+            if name := scope.names.maps[0].get(value.name):
+                self.model.types.setdefault(name, ValueType.from_proto(value.type))
 
     def _nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope, nodes: list[Node]) -> None:
         if scope.depth > _limits.NESTING:

@@ -1,0 +1,59 @@
+"""The standard's node tests."""
+
+import functools
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import onnx_bridge
+
+# These record one particular stream of random numbers, or expect digits that their own graph rounds away.
+UNSCORED = re.compile(
+    r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?|test_logsoftmax_small_log_probability.*_expanded(_ver18)?"
+)
+SHARES = 24  # making the cases takes a while, so they are made on first use, not at collection
+
+
+@functools.cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in load_model_tests(kind="node") if not UNSCORED.fullmatch(case.name)]
+
+
+def plain(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, (list, tuple)):
+        return [plain(each) for each in value]
+    return None if value is None else np.asarray(value)
+
+
+def assert_matches(actual, expected, case):
+    if expected is None:
+        assert actual is None
+    elif isinstance(expected, list):
+        for got, want in zip(actual, expected, strict=True):
+            assert_matches(got, want, case)
+    elif expected.dtype.kind in "iub":
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    else:
+        Runner.assert_similar_outputs([expected], [actual], case.rtol, case.atol)
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_node_tests(share, request):
+    failures, mine = {}, cases()[share * len(cases()) // SHARES : (share + 1) * len(cases()) // SHARES]
+    for case in mine:
+        try:
+            prepared = onnx_bridge.backend.prepare(case.model, request.config.getoption("--device"))
+            for inputs, expected in case.data_sets:
+                assert_matches(prepared.run(plain(inputs)), plain(expected), case)
+        except Exception as error:
+            failures[case.name] = f"{type(error).__name__}: {error}"[:300]
+    assert mine
+    assert not failures
