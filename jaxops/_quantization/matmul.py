@@ -89,7 +89,7 @@ def _exact_pieces(b: Any) -> list[Any]:
 def prepare_factor(b: Any, zero_point: Any, *, lowering: str) -> Factor:
     """All the work that depends on the right operand alone. It takes NumPy or JAX arrays."""
     b, zero_point = _signed(b, zero_point, -1, "b")
-    sums = b.sum(-2, dtype=np.int32, keepdims=True) - zero_point * b.shape[-2]
+    sums = b.sum(-2, dtype=np.int32, keepdims=True) - _ranked(zero_point, b) * b.shape[-2]
     pieces = [b] if lowering == "int8" else [piece.astype(np.float32) for piece in _exact_pieces(b)]
     return Factor(tuple(pieces), _unless_zero(zero_point), sums)
 
@@ -119,8 +119,8 @@ def multiply(a: Array, zero_point: Array | None, b: Factor) -> Array:
     return total
 
 
-def _ranked(x: Any, like: Array) -> Array:
-    return jnp.expand_dims(x, range(like.ndim - x.ndim))
+def _ranked(x: Any, like: Any) -> Any:
+    return x.reshape((1,) * (like.ndim - x.ndim) + x.shape)
 
 
 @operator("lowering")

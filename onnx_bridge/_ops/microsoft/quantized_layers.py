@@ -1,0 +1,146 @@
+"""Whole layers with 8-bit weights, run as the float layers on the numbers that the codes stand for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxops
+from onnx_bridge._graph import Builder
+from onnx_bridge._ops import recurrent
+from onnx_bridge._ops.microsoft.qlinear import require_inputs
+from onnx_bridge._registry import op, rewrite
+from onnx_bridge._runtime import trace
+from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.padded import fill, on_device, padded, raw, require_static
+
+
+@rewrite("com.microsoft::QAttention", differentiable=False)
+def attention(
+    b: Builder,
+    x: str,
+    w: str,
+    bias: str,
+    x_scale: str,
+    w_scale: str,
+    mask_index: str = "",
+    x_zero: str = "",
+    w_zero: str = "",
+    past: str = "",
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    output_count: int,
+) -> list[str]:
+    x, w = b.add("DequantizeLinear", x, x_scale, x_zero), b.add("DequantizeLinear", w, w_scale, w_zero, axis=1)
+    options = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    inputs = [x, w, bias, mask_index, past]
+    return b.add_many("com.microsoft::Attention", inputs, output_count, num_heads=num_heads, **options)
+
+
+@rewrite("com.microsoft::QEmbedLayerNormalization", differentiable=False)
+def embed_layer_normalization(b: Builder, *inputs: str, epsilon: float = 1e-12) -> list[str]:
+    """Its inputs: two kinds of id, five tables, a mask, the tables' scales, and their zero points."""
+    if len(inputs) != 18:
+        raise ValueError(f"it takes 18 inputs, got {len(inputs)}")
+    triples = zip(inputs[2:7], inputs[8:13], inputs[13:], strict=True)
+    tables = [b.add("DequantizeLinear", *triple) if triple[0] else "" for triple in triples]
+    return b.add_many("com.microsoft::EmbedLayerNormalization", [*inputs[:2], *tables, inputs[7]], 2, epsilon=epsilon)
+
+
+@rewrite("com.microsoft::DynamicQuantizeLSTM", differentiable=False)
+def dynamic_quantize_lstm(
+    b: Builder,
+    x: str,
+    w: str,
+    r: str,
+    bias: str = "",
+    lengths: str = "",
+    initial_h: str = "",
+    initial_c: str = "",
+    p: str = "",
+    w_scale: str = "",
+    w_zero: str = "",
+    r_scale: str = "",
+    r_zero: str = "",
+    *,
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[str]:
+    require_inputs(W_scale=w_scale, W_zero_point=w_zero, R_scale=r_scale, R_zero_point=r_zero)
+    w, r = b.add("jaxops::DequantizeGates", w, w_scale, w_zero), b.add("jaxops::DequantizeGates", r, r_scale, r_zero)
+    return b.add_many(
+        "jaxops::RoundingLSTM",
+        [x, w, r, bias, lengths, initial_h, initial_c, p],
+        3,
+        activations=(activations, activation_alpha, activation_beta),
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        couple_gates=bool(input_forget),
+    )
+
+
+@op("jaxops::DequantizeGates", frozen_inputs=["scale"], differentiable=False)
+def dequantize_gates(codes: Array, scale: Array, zero_point: Array) -> Array:
+    """Codes of shape [directions, inputs, gates] as the weights of an LSTM, [directions, gates, inputs]."""
+    if codes.ndim != 3 or any(each.shape not in (codes.shape[:1], codes.shape[::2]) for each in (scale, zero_point)):
+        raise ValueError("weights have 3 dimensions, and scales and zero points for each direction or for each gate")
+    scale, zero_point = (each.reshape(len(codes), -1, 1).astype(jnp.float32) for each in (scale, zero_point))
+    return (codes.swapaxes(1, 2).astype(jnp.float32) - zero_point) * scale
+
+
+def _rounded(x: Array) -> Array:
+    return jaxops.dequantize(*jaxops.dynamic_quantize(x))
+
+
+@op("jaxops::RoundingLSTM", constant_inputs=["w", "r", "b", "p"], padding=aware, heavy=True, differentiable=False)
+def rounding_lstm(
+    x: Any,
+    w: Any,
+    r: Any,
+    b: Any,
+    lengths: Any,
+    initial_h: Any,
+    initial_c: Any,
+    p: Any,
+    *,
+    activations: tuple[Any, Any, Any],
+    direction: str,
+    hidden_size: int | None,
+    clip: float | None,
+    couple_gates: bool,
+) -> tuple[Any, ...]:
+    """An LSTM that rounds its input, and at each step its hidden state, to 8 bits over the whole batch."""
+    functions = recurrent._activations(activations[0], ["Sigmoid", "Tanh", "Tanh"], *activations[1:], direction)
+    if x.ndim != 3:
+        raise ValueError(f"the input must have 3 dimensions, got shape {x.shape}")
+    require_static(x, [2])
+    if lengths is None:  # rows of padding then have length 0, which keeps them out of the range
+        lengths = padded(jnp.full(raw(x).shape[1], on_device(x.shape[0])), x.shape[1:2])
+
+    def cell(at: int, data: Array, weights: Sequence[Array], *initial: Any, lengths: Array, reverse: bool) -> Any:
+        options: dict[str, Any] = {"activations": functions[at], "clip": clip, "couple_gates": couple_gates}
+        options["peepholes"] = None if p is None else trace.to_device(p)[at]
+
+        def step(state: tuple[Array, ...], inputs: tuple[Array, Array]) -> tuple[tuple[Array, ...], Array]:
+            rows, live = inputs[0][None], inputs[1] < lengths[:, None]
+            hidden = _rounded(jnp.where(live, state[0], 0))
+            _, *new = jaxops.lstm(rows, *weights, initial_hidden=hidden, initial_cell=state[1], **options)
+            return tuple(jnp.where(live, *pair) for pair in zip(new, state, strict=True)), jnp.where(live, new[0], 0)
+
+        blank = jnp.zeros((data.shape[1], len(weights[1])), data.dtype)
+        start = tuple(blank if each is None else each for each in initial)
+        last, outputs = lax.scan(step, start, (data, jnp.arange(len(data))), reverse=reverse)
+        return outputs, *last
+
+    x = padded(_rounded(fill(x, 0)), x.shape)
+    return recurrent._run(cell, 4, x, [w, r, b, p], lengths, [initial_h, initial_c], direction, hidden_size, 0)
