@@ -1,6 +1,5 @@
 """Classification losses with class weights and ignored targets."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxops._gather import take
 from jaxops._indices import as_indices, normalize_indices, signed
 from jaxops._jit import operator
+from jaxops._softmax import softmax
 
 __all__ = ["nll_loss", "softmax_cross_entropy"]
 
@@ -33,7 +33,7 @@ def nll_loss(
     >>> jaxops.nll_loss(log_probs, jnp.array([0, -100, 1]), ignore_index=-100)
     Array(2.5, dtype=float32)
     """
-    return _loss(log_probs, as_indices(targets), weight, ignore_index=ignore_index, reduction=reduction, softmax=False)
+    return _loss(log_probs, as_indices(targets), weight, ignore_index=ignore_index, reduction=reduction, logits=False)
 
 
 def softmax_cross_entropy(
@@ -49,7 +49,7 @@ def softmax_cross_entropy(
     >>> round(float(jaxops.softmax_cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, 1]))), 4)
     0.6931
     """
-    return _loss(scores, as_indices(targets), weight, ignore_index=ignore_index, reduction=reduction, softmax=True)
+    return _loss(scores, as_indices(targets), weight, ignore_index=ignore_index, reduction=reduction, logits=True)
 
 
 def counted_targets(targets: Array, ignore_index: int | None) -> Array:
@@ -61,9 +61,9 @@ def counted_targets(targets: Array, ignore_index: int | None) -> Array:
     return targets != min(max(ignore_index, bounds.min), bounds.max)
 
 
-@operator("ignore_index", "reduction", "softmax")
+@operator("ignore_index", "reduction", "logits")
 def _loss(
-    x: ArrayLike, targets: Array, weight: ArrayLike | None, *, ignore_index: int | None, reduction: str, softmax: bool
+    x: ArrayLike, targets: Array, weight: ArrayLike | None, *, ignore_index: int | None, reduction: str, logits: bool
 ) -> Array:
     x = jnp.asarray(x)
     if reduction not in ("none", "sum", "mean"):
@@ -78,8 +78,8 @@ def _loss(
     counted, positions = counted_targets(targets, ignore_index), normalize_indices(targets, classes)
 
     x = x.astype(working)
-    if softmax:
-        x = jax.nn.log_softmax(jnp.where(jnp.expand_dims(counted, axis), x, 0), axis)
+    if logits:
+        x = softmax(jnp.where(jnp.expand_dims(counted, axis), x, 0), axes=(axis,), log=True)
     picked = jnp.take_along_axis(x, jnp.expand_dims(positions, axis), axis, mode="fill").squeeze(axis)
     losses, weights = jnp.where(counted, -picked, 0), counted.astype(working)
     if weight is not None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from jax import Array
 import jaxops
 from jaxops._indices import normalize_indices
 from jaxops._losses import counted_targets
+from jaxops._softmax import softmax
 from onnx_bridge._ops._indices import checked_indices
 from onnx_bridge._registry import op
 from onnx_bridge._shapes.families import aware
@@ -45,5 +45,4 @@ def softmax_cross_entropy_loss(
     scores: Any, labels: Any, weights: Any = None, *, ignore_index: int | None = None, reduction: str = "mean"
 ) -> tuple[Any, Any]:
     loss = _loss(jaxops.softmax_cross_entropy, scores, labels, weights, ignore_index, reduction)
-    wide = fill(scores, -np.inf, [1]).astype(jnp.promote_types(scores.dtype, np.float32))
-    return loss, padded(jax.nn.log_softmax(wide, 1).astype(scores.dtype), scores.shape)
+    return loss, padded(softmax(fill(scores, -np.inf, [1]), axes=(1,), log=True), scores.shape)
