@@ -4,11 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 import jaxops
+from jaxops._casting import is_float
 from onnx_bridge._ops._elementwise import ELEMENTWISE, require_bool, require_integer, same_type
 from onnx_bridge._registry import op
+from onnx_bridge._runtime.evaluator import device_value
+from onnx_bridge._shapes import families
+from onnx_bridge._shapes.size import SizeArray
 
 _DISCRETE: dict[str, Any] = {**ELEMENTWISE, "differentiable": False}
 
@@ -71,3 +76,12 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     require_bool(condition)
     same_type(x, y)
     return jaxops.where(condition, x, y)
+
+
+@op("jaxops::GradientWhere", container=True, padding=families.aware)
+def gradient_where(condition: Any, x: Any, *, chosen: bool) -> Any:
+    """`x`, with a gradient only where `condition` equals `chosen`. What has no gradient stays as it is."""
+    if isinstance(x, (np.ndarray, SizeArray)) or not is_float(x.dtype):
+        return x
+    condition = device_value(condition)
+    return families.elementwise(lambda c, x: jnp.where(c == chosen, x, lax.stop_gradient(x)), condition, x)

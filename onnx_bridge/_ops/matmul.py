@@ -43,6 +43,11 @@ def _transpose(weight: Any) -> Any:
     return np.ascontiguousarray(swapped) if isinstance(weight, np.ndarray) else swapped
 
 
+def _wide_product(a: Any, b: Any) -> Any:
+    """For a product that is still to be scaled: in half precision it may overflow where the result does not."""
+    return matmul(*(padded(widened(raw(x)), x.shape) for x in (a, b)))
+
+
 def _scaled(x: Any, factor: float) -> Any:
     if factor == 1:
         return widened(x)
@@ -67,7 +72,8 @@ def gemm(
         b, transB = trace.prepare(_transpose, b), 0
     b = trace.to_device(b)
     same_type(a, b, c)
-    product = matmul(*(layouts.settled(matrix_operand(x, transpose=flip)) for x, flip in ((a, transA), (b, transB))))
+    a, b = (layouts.settled(matrix_operand(x, transpose=flip)) for x, flip in ((a, transA), (b, transB)))
+    product = matmul(a, b) if alpha == 1 else _wide_product(a, b)
     if c is None or beta == 0:
         return padded(_scaled(raw(product), alpha).astype(a.dtype), product.shape)
     (product, c), sizes = align(product, c)
@@ -95,7 +101,6 @@ def grouped(x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int 
 
 @op("jaxops::ScaledMatMul", padding=aware, heavy=True)
 def scaled_matmul(a: Any, b: Any, *, alpha: float) -> Any:
-    """`alpha * a @ b`. In half precision the product may overflow where the result does not."""
     same_type(a, b)
-    product = matmul(*(padded(widened(raw(x)), x.shape) for x in (a, b)))
+    product = _wide_product(a, b)
     return padded(_scaled(raw(product), alpha).astype(a.dtype), product.shape)

@@ -1,0 +1,73 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx_bridge
+from onnx_bridge import _to_jax
+from onnx_bridge._passes import optimize
+from onnx_bridge._passes.branch_gradients import guard_branch_gradients
+from tests.harness import assert_same, onnxruntime_outputs, parse
+
+
+@pytest.fixture(autouse=True)
+def guarded(monkeypatch):
+    monkeypatch.setattr(_to_jax, "optimize", lambda model: (optimize(model), guard_branch_gradients(model)))
+
+
+def gradients(text, **feed):
+    """Of the sum of all outputs, which must be what they are without any guard."""
+    model, feed = parse(text), {name: np.float32(x) for name, x in feed.items()}
+    fn, params = onnx_bridge.to_jax(model)
+
+    def total(feed):
+        outputs = list(fn(params, feed).values())
+        return sum(y.sum() for y in outputs), outputs
+
+    gradient, outputs = jax.jit(jax.grad(total, has_aux=True))(feed)
+    assert_same(outputs, onnxruntime_outputs(model, feed))
+    return gradient
+
+
+def test_a_branch_that_is_not_chosen_adds_nothing():
+    text = """g (float[3] x, float w) => (y) <float zero = {0}> {
+        root = Sqrt(x)
+        scaled = Mul(root, w)
+        positive = Greater(x, zero)
+        y = Where(positive, scaled, x)
+    }"""
+    gradient = gradients(text, x=[-1, 0, 4], w=3)
+    assert_same([gradient["x"], gradient["w"]], [np.float32([1, 1, 0.75]), np.float32(2)])
+
+
+def test_nested_branches_with_a_condition_that_broadcasts():
+    text = """g (float[2] x, float[2, 1] d) => (y) <float zero = {0}> {
+        log = Log(x)
+        positive = Greater(x, zero)
+        safe = Where(positive, log, zero)
+        ratio = Div(safe, d)
+        none = Equal(d, zero)
+        y = Where(none, zero, ratio)
+    }"""
+    gradient = gradients(text, x=[0, 4], d=[[0], [2]])
+    assert_same([gradient["x"], gradient["d"]], [np.float32([0, 1 / 8]), np.float32([[0], [-np.log(4) / 4]])])
+
+
+def test_a_value_that_is_used_elsewhere_keeps_its_whole_gradient():
+    text = """g (float[2] x) => (y, z) <float two = {2}> {
+        root = Sqrt(x)
+        large = Greater(x, two)
+        y = Where(large, root, two)
+        z = Neg(root)
+    }"""
+    assert_same(gradients(text, x=[1, 4])["x"], np.float32([-0.5, 0]))
+
+
+def test_shape_arithmetic_stays_on_the_host():
+    text = """g (float[4] x) => (y) <int64[2] divisors = {2, 2}, int64 one = {1}> {
+        size = Shape(x)
+        halves = Div(size, divisors)
+        large = Greater(size, one)
+        shape = Where(large, halves, size)
+        y = Reshape(x, shape)
+    }"""
+    assert_same(gradients(text, x=[1, 2, 3, 4])["x"], np.ones(4, np.float32))
