@@ -13,7 +13,7 @@ from onnx_bridge._registry import op
 from onnx_bridge._runtime import layouts
 from onnx_bridge._shapes.families import aware
 from onnx_bridge._shapes.padded import align, fill, is_padded, padded, raw, require_static, valid
-from onnx_bridge._types import device_dtype
+from onnx_bridge._types import HostArray, device_dtype
 
 
 def real_part(x: Any, axes: Sequence[int]) -> Array | None:
@@ -115,3 +115,11 @@ def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsi
     # The square root's slope at zero is infinite, and would turn a constant slice's gradient into NaN.
     deviation = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
     return padded((centred / (deviation + epsilon)).astype(x.dtype), x.shape)
+
+
+@op("jaxops::Standardize", host_inputs=["axes"], padding=aware, layout=layouts.along_axes(1))
+def standardize(x: Any, axes: HostArray, *, epsilon: float, centred: bool) -> Any:
+    """A layer or RMS normalisation that a graph spells out, without its scale and bias."""
+    chosen = sorted({normalize_axis(axis, x.ndim) for axis in axes.ravel()})
+    function = jaxops.layer_norm if centred else jaxops.rms_norm
+    return padded(function(raw(x), axis=chosen, epsilon=epsilon, where=real_part(x, chosen)), x.shape)

@@ -163,9 +163,8 @@ def _check_cache(past: Any, key: Any) -> None:
     require_rank(past, "the cache", 4)
     require_static(past, [1, 3])
     if (past.shape[1::2], past.dtype) != (key.shape[1::2], key.dtype):
-        raise ValueError(
-            f"the cache must be {key.dtype}[batch, {key.shape[1]}, length, {key.shape[3]}], got {past.dtype}{past.shape}"
-        )
+        expected = f"{key.dtype}[batch, {key.shape[1]}, length, {key.shape[3]}]"
+        raise ValueError(f"the cache must be {expected}, got {past.dtype}{list(past.shape)}")
 
 
 def _check_lengths(ends: Array, starts: Array, counts: Array, present: Any, cached: Any, length: Any) -> None:
