@@ -6,7 +6,7 @@ from onnx_bridge._passes.scalars import either_order, scalar, with_scalar
 
 
 def recognise_normalizations(model: Model) -> None:
-    """Replace `d / sqrt(mean(d * d) + epsilon)`, where `d` may be `x - mean(x)`. A scale and a bias stay as they are."""
+    """Replace `d / sqrt(mean(d * d) + epsilon)`, where `d` may be `x - mean(x)`. A scale and a bias stay."""
     replace_nodes(model, _normalization)
 
 

@@ -1,0 +1,111 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import _attention
+
+RNG = np.random.default_rng(0)
+Q, K, V = (RNG.standard_normal(shape).astype(np.float32) for shape in [(2, 4, 4, 8), (2, 2, 6, 8), (2, 2, 6, 8)])
+MASK = (RNG.random((2, 1, 4, 6)) < 0.6) & (np.arange(4) != 1)[:, None]  # the second query sees nothing
+BIAS = RNG.standard_normal((4, 4, 6)).astype(np.float32)
+OPTIONS = [
+    {"mask": MASK, "bias": BIAS, "softcap": 1.5},
+    {"causal": True, "offset": np.array([2, -1]), "scale": -0.3},
+    {"window": (1, 2), "offset": 1},
+]
+
+
+def expected(q, k, v, mask=True, bias=0, scale=8**-0.5, causal=False, offset=0, window=(99, 99), softcap=None):
+    q, k, v = q.astype(float), k.repeat(2, 1).astype(float), v.repeat(2, 1).astype(float)
+    scores = q @ k.mT * scale
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + bias
+    ahead = np.arange(6) - np.arange(4)[:, None] - np.reshape(offset, (-1, 1, 1, 1))
+    weights = np.exp(scores) * (mask & (ahead >= -window[0]) & (ahead <= (0 if causal else window[1])))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300) @ v
+
+
+def lowered_as(lowering):
+    return jaxops.use_schedule(lambda workload: lowering)
+
+
+@pytest.mark.parametrize("lowering", ["plain", "deferred"])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_attention(lowering, options):
+    with lowered_as(lowering):
+        np.testing.assert_allclose(jaxops.attention(Q, K, V, **options), expected(Q, K, V, **options), atol=1e-5)
+
+
+@pytest.mark.parametrize("lowering", ["plain", "deferred"])
+def test_a_fully_masked_row_has_a_zero_gradient(lowering):
+    with lowered_as(lowering):
+        gradients = jax.jit(jax.grad(lambda qkv: jaxops.attention(*qkv, mask=MASK).sum()))((Q, K, V))
+    assert all(np.isfinite(each).all() and each.any() for each in gradients)
+    assert not gradients[0][:, :, 1].any()
+
+
+def test_vmap_and_no_keys():
+    np.testing.assert_allclose(jax.vmap(jaxops.attention)(Q, K, V), expected(Q, K, V), atol=1e-5)
+    np.testing.assert_array_equal(jaxops.attention(Q, K[:, :, :0], V[:, :, :0]), np.zeros_like(Q))
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"mask": MASK, "bias": BIAS}, OPTIONS[1]])
+def test_what_cudnn_is_asked_for_means_the_same(monkeypatch, options):
+    """JAX's portable kernel stands in for cuDNN's, whose interface and treatment of masks it shares."""
+    portable, asked = jax.nn.dot_product_attention, []
+
+    def stand_in(*operands, implementation, **rest):
+        asked.append(implementation)
+        return portable(*operands, **rest)
+
+    monkeypatch.setattr(_attention, "_has_cudnn", lambda: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    operands = [each.astype(jnp.bfloat16) for each in (Q, K, V)]
+    with lowered_as(None):  # a compilation key of its own
+        actual = jaxops.attention(*operands, **options)
+    assert asked == ["cudnn"]
+    np.testing.assert_allclose(actual.astype(np.float32), expected(*operands, **options), atol=3e-2)
+
+
+def test_cudnn_is_offered_only_for_what_it_computes(monkeypatch):
+    def offered(*operands, **options):
+        seen = []
+        with jaxops.use_schedule(lambda workload: seen.extend(workload.candidates) or "plain"):
+            jax.eval_shape(functools.partial(jaxops.attention, **options), *operands)
+        return "cudnn" in seen
+
+    monkeypatch.setattr(_attention, "_has_cudnn", lambda: True)
+    halves = [each.astype(np.float16) for each in (Q, K, V)]
+    assert offered(*halves)
+    assert not offered(Q, K, V)
+    assert not offered(*halves, softcap=2.0)
+    assert not offered(*(each[..., :4] for each in halves))
+
+
+@pytest.mark.parametrize(
+    ("query", "options", "message"),
+    [
+        (Q[:, :3], {}, "3 heads must be a multiple of the key's 2"),
+        (Q[..., :5], {}, r"got \(2, 4, 4, 5\)"),
+        (Q, {"mask": BIAS}, "pass an additive mask as bias"),
+        (Q, {"bias": BIAS[..., :5]}, r"bias must broadcast .* got \(4, 4, 5\)"),
+        (Q, {"window": (-1, 0)}, "window must be"),
+    ],
+)
+def test_bad_arguments(query, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxops.attention(query, K, V, **options)
+
+
+@pytest.mark.parametrize(
+    ("interleaved", "real", "imaginary"), [(False, [0, 1, 2], [3, 4, 5]), (True, [0, 2, 4], [1, 3, 5])]
+)
+def test_rotary_embedding_multiplies_by_a_phase(interleaved, real, imaginary):
+    angles = BIAS[0, :, :3]
+    turned, wanted = (Q[..., real] + 1j * Q[..., imaginary]) * np.exp(1j * angles), Q.copy()
+    wanted[..., real], wanted[..., imaginary] = turned.real, turned.imag
+    actual = jaxops.rotary_embedding(Q, np.cos(angles), np.sin(angles), interleaved=interleaved)
+    np.testing.assert_allclose(actual, wanted, atol=1e-5)
