@@ -19,8 +19,8 @@ from onnx_bridge._types import HostArray
 Gram = tuple[int, ...]
 
 
-def _trie(outputs: Mapping[Gram, int], words: int, width: int) -> tuple[HostArray, HostArray, HostArray]:
-    """For each node: where its children start, its last word, and its output column or else `width`.
+def _trie(outputs: Mapping[Gram, int], words: int) -> tuple[HostArray, HostArray, HostArray]:
+    """For each node: where its children start, its last word, and its value in `outputs` or else -1.
 
     Node `w` is the single word `w`, and node `words` is the dead end. Siblings are adjacent and sorted.
     """
@@ -29,8 +29,8 @@ def _trie(outputs: Mapping[Gram, int], words: int, width: int) -> tuple[HostArra
     numbers = dict(zip(nodes, itertools.count()))
     parents = [numbers[gram[:-1]] for gram in nodes[words + 1 :]]
     starts = words + 1 + np.searchsorted(parents, np.arange(len(nodes) + 1))
-    last_words, columns = [gram[-1] for gram in nodes], [outputs.get(gram, width) for gram in nodes]
-    return starts.astype(np.int32), np.array(last_words, np.int32), np.array(columns, np.int32)
+    last_words, values = [gram[-1] for gram in nodes], [outputs.get(gram, -1) for gram in nodes]
+    return starts.astype(np.int32), np.array(last_words, np.int32), np.array(values)
 
 
 @rewrite("TfIdfVectorizer", since=9, differentiable=False)
@@ -64,14 +64,14 @@ def tf_idf_vectorizer(
         raise ValueError(f"it has {len(grams)} n-grams, {len(ngram_indexes)} ngram_indexes and {len(weights)} weights")
     if min(ngram_indexes) < 0 or (width := max(ngram_indexes) + 1) >= 2**31:
         raise ValueError(f"ngram_indexes must be columns, got {min(ngram_indexes)} to {max(ngram_indexes)}")
-    counted = zip(grams, ngram_indexes, strict=True)
-    outputs = {gram: column for gram, column in counted if min_gram_length <= len(gram) <= max_gram_length}
-    starts, last_words, columns = _trie(outputs, len(vocabulary), width)
+    outputs = {gram: at for at, gram in enumerate(grams) if min_gram_length <= len(gram) <= max_gram_length}
+    starts, last_words, in_pool = _trie(outputs, len(vocabulary))
+    columns = np.array([*ngram_indexes, width], np.int32)[in_pool]
+    amounts = np.array(weights if weights and mode != "TF" else [1] * len(grams), np.float32)[in_pool]
     return b.add(
         "jaxops::CountGrams",
         find(b, x, vocabulary),
-        *map(b.constant, (starts, last_words, columns)),
-        b.constant(_column_weights(weights, ngram_indexes, width)) if weights and mode != "TF" else "",
+        *map(b.constant, (starts, last_words, columns, amounts)),
         unknown=len(vocabulary),
         longest=max(map(len, outputs), default=1),
         skips=max_skip_count,
@@ -81,22 +81,13 @@ def tf_idf_vectorizer(
     )
 
 
-def _column_weights(weights: tuple[float, ...], columns: tuple[int, ...], width: int) -> HostArray:
-    """Other runtimes read the weights in the order of the columns. With too few for that, they follow the pool."""
-    if len(weights) >= width:
-        return np.array([weights[:width]], np.float32)
-    result = np.zeros((1, width), np.float32)
-    result[0, list(columns)] = weights
-    return result
-
-
 @op("jaxops::CountGrams", padding=aware, differentiable=False)
 def count_grams(
     x: Any,
     starts: Array,
     last_words: Array,
     columns: Array,
-    weights: Array | None,
+    amounts: Array,
     *,
     unknown: int,
     longest: int,
@@ -129,8 +120,8 @@ def count_grams(
             ahead = lax.iota(np.int32, length)[None] + step * strides
             nodes = child(nodes, words.at[:, ahead].get(mode="fill", fill_value=unknown))
             reached.append(nodes.reshape(rows, -1))
-    hits = columns[jnp.concatenate(reached, 1)]
-    counts = jnp.zeros((rows, width), np.float32).at[lax.iota(np.int32, rows)[:, None], hits].add(1, mode="drop")
-    counts = jnp.minimum(counts, 1) if binary else counts
-    counts = counts if weights is None else counts * weights
+    hits = jnp.concatenate(reached, 1)
+    # A node that is no n-gram of the pool has a column beyond the last, and is dropped.
+    cells = jnp.zeros((rows, width), np.float32).at[lax.iota(np.int32, rows)[:, None], columns[hits]]
+    counts = (cells.set if binary else cells.add)(amounts[hits], mode="drop")
     return padded(counts, (x.shape[0], width)) if x.ndim == 2 else counts[0]

@@ -75,6 +75,11 @@ def _upper(text: str) -> str:
 
 
 _CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": _lower, "UPPER": _upper}
+_ASCII_CASE_CHANGES: dict[str, Callable[[str], str]] = {
+    "NONE": str,
+    "LOWER": lambda text: text.encode().lower().decode(),
+    "UPPER": lambda text: text.encode().upper().decode(),
+}
 
 
 @rewrite("StringNormalizer", since=10, differentiable=False)
@@ -91,9 +96,10 @@ def string_normalizer(
         raise ValueError(f"case_change_action must be one of {', '.join(_CASE_CHANGES)}, got {case_change_action!r}")
     if locale[:2].lower() in ("tr", "az") and not locale[2:3].isalpha():
         raise NotImplementedError(f"the locale {locale!r} has its own rules of case")
-    fold = str if is_case_sensitive or not stopwords else _lower
+    changes = _ASCII_CASE_CHANGES if locale in ("C", "POSIX") else _CASE_CHANGES
+    fold = changes["NONE" if is_case_sensitive or not stopwords else "LOWER"]
     dropped = frozenset(map(fold, stopwords))
-    return b.add("jaxops::NormalizeStrings", x, dropped=dropped, fold=fold, change=_CASE_CHANGES[case_change_action])
+    return b.add("jaxops::NormalizeStrings", x, dropped=dropped, fold=fold, change=changes[case_change_action])
 
 
 @op("jaxops::NormalizeStrings", **TEXT)

@@ -83,9 +83,9 @@ def map_categories(x: HostArray, *, to_integer: Any, to_string: Any) -> HostArra
 @rewrite("ai.onnx.ml::OneHotEncoder", differentiable=False)
 def one_hot_encoder(b: Builder, x: str, *, zeros: int = 1, **tables: Any) -> str:
     categories = _one_table("cats_", tables)
-    return b.add("jaxops::Indicators", find(b, x, categories, required=not zeros), count=len(categories))
+    return b.add("jaxops::Indicators", find(b, x, categories, required=not zeros), width=len(categories))
 
 
 @op("jaxops::Indicators", padding=aware, differentiable=False)
-def indicators(positions: Any, *, count: int) -> Any:
-    return padded(jax.nn.one_hot(raw(positions), count, dtype=np.float32), (*positions.shape, count))
+def indicators(positions: Any, *, width: int) -> Any:
+    return padded(jax.nn.one_hot(raw(positions), width, dtype=np.float32), (*positions.shape, width))

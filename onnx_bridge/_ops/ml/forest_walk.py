@@ -88,7 +88,7 @@ def walk_forest(
             return _read(successors, slots) + passed.astype(np.uint32)
 
         slots = lax.fori_loop(0, depth, descend, jnp.broadcast_to(roots[..., None], shape), unroll=_LEVELS_PER_PASS)
-        reduce = {"MIN": jnp.min, "MAX": jnp.max}.get(aggregate, jnp.sum)
+        reduce: Any = {"MIN": jnp.min, "MAX": jnp.max}.get(aggregate, jnp.sum)
         return reduce(_read(leaf_values, slots), 1).swapaxes(0, 1).reshape(block.shape[0], targets)
 
     targets = roots.shape[0] * values.shape[1]

@@ -53,6 +53,8 @@ def top_class(scores: Array) -> Array:
 def _probit(p: Array) -> Array:
     """By Winitzki's approximation of the inverse error function, with which other runtimes define PROBIT."""
     x = 2 * p - 1
-    log = jnp.log((1 - x) * (1 + x))
+    log = jnp.where(abs(x) < 0.5, jnp.log1p(-x * x), jnp.log(4 * p * (1 - p)))
     centre = 2 / (np.pi * _WINITZKI) + log / 2
-    return jnp.sign(x) * jnp.sqrt(2 * jnp.maximum(jnp.sqrt(centre * centre - log / _WINITZKI) - centre, 0))
+    root = jnp.sqrt(centre * centre - log / _WINITZKI)
+    # The two forms are equal, and each cancels where the other is used.
+    return jnp.sign(x) * jnp.sqrt(2 * jnp.where(centre > 0, -log / _WINITZKI / (root + centre), root - centre))
