@@ -10,26 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._jit import operator
+from jaxops._normalization import widened
+from jaxops._reductions import extreme_value
 from jaxops._settings import current_platform
 from jaxops._windows import Window
 
 _MOST_TAPS = 16  # for one pass of shifted slices, which XLA vectorises on a CPU as it does not reduce_window
-
-
-def lowest(dtype: Any) -> Any:
-    """The identity of max."""
-    if jnp.issubdtype(dtype, jnp.floating):
-        return np.array(-np.inf, dtype)
-    return np.array(dtype != np.bool_ and jnp.iinfo(dtype).min, dtype)
-
-
-def widened(x: Array) -> Array:
-    """`x` in a float type that is fit for sums."""
-    return x.astype(jnp.promote_types(float_type(x), np.float32))
-
-
-def float_type(x: Array) -> np.dtype:
-    return x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
 
 
 def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[Any, ...]:
@@ -52,12 +38,16 @@ def _reduce(x: Array, combine: Callable[..., Array], identity: Any, window: Wind
         return [other] * first_axis + list(values) + [other] * (x.ndim - first_axis - len(values))
 
     sizes, strides, dilations = map(spread, (window.kernel, window.strides, window.dilations))
-    return lax.reduce_window(x, identity, combine, sizes, strides, spread(window.pads, (0, 0)), None, dilations)
+    geometry = (sizes, strides, spread(window.pads, (0, 0)), None, dilations)
+    y = lax.reduce_window(x, identity, combine, *geometry)
+    if on_cpu and combine is lax.max and jnp.issubdtype(x.dtype, jnp.floating):  # a long max can lose a NaN there
+        y = jnp.where(lax.reduce_window(jnp.isnan(x), False, lax.bitwise_or, *geometry), jnp.nan, y)
+    return y
 
 
 @operator("window", "first_axis")
 def window_max(x: Array, *, window: Window, first_axis: int) -> Array:
-    return _reduce(x, lax.max, lowest(x.dtype), window, first_axis)
+    return _reduce(x, lax.max, np.asarray(extreme_value(x.dtype, largest=False), x.dtype), window, first_axis)
 
 
 @operator("window", "first_axis")
@@ -111,7 +101,7 @@ def window_mean(x: Array, counted: Sequence[tuple[Any, Any] | None], *, window: 
         starts = lax.broadcasted_iota(np.int32, shape, axis) * stride
         first, last = (jnp.clip((end - starts + dilation - 1) // dilation, 0, taps) for end in ends)
         count *= last - first
-    return (total / jnp.maximum(count, 1).astype(total.dtype)).astype(float_type(x))
+    return (total / jnp.maximum(count, 1).astype(total.dtype)).astype(x.dtype)
 
 
 def norm(x: Array, p: float, add_up: Callable[[Array], Array]) -> Array:
@@ -120,7 +110,7 @@ def norm(x: Array, p: float, add_up: Callable[[Array], Array]) -> Array:
         raise ValueError(f"p must be a positive number, got {p}")
     total = add_up(jnp.abs(widened(x)) ** p)
     safe = jnp.where(total == 0, 1, total)  # the root's slope is infinite at zero
-    return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p)).astype(float_type(x))
+    return jnp.where(total == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p)).astype(x.dtype)
 
 
 @operator("p", "window", "first_axis")

@@ -1,35 +1,34 @@
 """BatchNormalization, for inference and for training."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 
 import jaxops
-from jaxops._window_reductions import widened
+from jaxops._normalization import widened
+from onnx_bridge._graph import Node
 from onnx_bridge._registry import op
-from onnx_bridge._runtime import layouts
+from onnx_bridge._runtime import layouts, trace
 from onnx_bridge._shapes.families import aware
 from onnx_bridge._shapes.padded import fill, on_device, padded, raw, require_static
 
 EPSILON = 1e-5
 
 
-def _is_training(training_mode: int, is_test: int, output_count: int, opset: int) -> bool:
+def _is_training(node: Node) -> bool:
     """Before opset 14, a node that names the statistics among its outputs is in training."""
-    return bool(training_mode) if opset >= 14 else not is_test or output_count > 1
+    flagged = node.attributes.get("training_mode", 0) or not node.attributes.get("is_test", 1)
+    return bool(flagged) or (node.origin.opset < 14 and any(node.outputs[1:]))
 
 
-def is_per_channel_map(attributes: Mapping[str, Any]) -> bool:
+def is_per_channel_map(node: Node) -> bool:
     """Whether the node only scales and shifts each channel by its inputs."""
-    mode, is_test = attributes.get("training_mode", 0), attributes.get("is_test", 1)
-    training = _is_training(mode, is_test, attributes["output_count"], attributes["opset"])
-    return bool(attributes.get("spatial", 1)) and not training
+    return bool(node.attributes.get("spatial", 1)) and not _is_training(node)
 
 
 def _layout(inputs: list[Any], attributes: dict[str, Any]) -> layouts.Plan:
-    return layouts.channels_last()(inputs, attributes) if is_per_channel_map(attributes) else None
+    return layouts.channels_last()(inputs, attributes) if is_per_channel_map(trace.current().node) else None
 
 
 @op("BatchNormalization", frozen_inputs=["mean", "variance"], padding=aware, layout=_layout)
@@ -47,8 +46,6 @@ def batch_norm(
     spatial: int = 1,
     consumed_inputs: Any = None,
     channels_last: bool = False,
-    output_count: int,
-    opset: int,
 ) -> Any:
     for parameter in (scale, bias, mean, variance):
         require_static(parameter)
@@ -64,7 +61,7 @@ def batch_norm(
         y = jaxops.batch_norm(data, *parameters, epsilon=epsilon, channels_last=channels_last)
         return padded(y.reshape(raw(x).shape), x.shape)
 
-    if not _is_training(training_mode, is_test, output_count, opset):
+    if not _is_training(trace.current().node):
         return normalized(mean, variance)
     moments = _moments(x, [axis for axis in range(x.ndim) if axis not in channel_axes])
     running = [

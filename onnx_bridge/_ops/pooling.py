@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _window_reductions as reductions
+from jaxops._normalization import widened
+from jaxops._reductions import extreme_value, extremum
 from jaxops._windows import Window, spatial_axes
 from onnx_bridge._registry import op
 from onnx_bridge._runtime import layouts, trace
@@ -45,7 +47,7 @@ def max_pool(
         ceil_mode=ceil_mode,
         channels_last=channels_last,
     )
-    placed = place(x, kernel_shape, reductions.lowest(x.dtype))
+    placed = place(x, kernel_shape, extreme_value(x.dtype, largest=False))
     y = placed.result(reductions.window_max(placed.data, window=placed.window, first_axis=placed.axes[0]))
     if output_count == 1:
         return y
@@ -116,16 +118,14 @@ def _pooled(y: Any, x: Any, axes: range) -> Any:
 @op("GlobalAveragePool", **_POOL)
 def global_average_pool(x: Any, *, channels_last: bool = False) -> Any:
     axes = _image_axes(x, channels_last)
-    total = jnp.sum(reductions.widened(fill(x, 0, axes)), axes, keepdims=True)
+    total = jnp.sum(widened(fill(x, 0, axes)), axes, keepdims=True)
     return _pooled(total / on_device(math.prod(x.shape[axis] for axis in axes), total.dtype), x, axes)
 
 
 @op("GlobalMaxPool", **_POOL)
 def global_max_pool(x: Any, *, channels_last: bool = False) -> Any:
     axes = _image_axes(x, channels_last)
-    data = fill(x, -jnp.inf, axes)
-    has_nan = jnp.any(jnp.isnan(data), axes, keepdims=True)  # a long max can lose one on a CPU
-    return _pooled(jnp.where(has_nan, jnp.nan, jnp.max(data, axes, keepdims=True, initial=-jnp.inf)), x, axes)
+    return _pooled(extremum(fill(x, -jnp.inf, axes), tuple(axes), largest=True), x, axes)
 
 
 @op("GlobalLpPool", **_POOL)
@@ -141,7 +141,7 @@ def local_response_norm(
     if x.ndim < 2 or size < 1:
         raise ValueError(f"it needs a channel axis and a positive size, got {x.ndim} dimensions and the size {size}")
     axis = x.ndim - 1 if channels_last else 1
-    data = reductions.widened(fill(x, 0, [axis]))
+    data = widened(fill(x, 0, [axis]))
     window = Window.checked([size], pads=[(size - 1) // 2, size // 2])
     squares = reductions.window_sum(data * data, window=window, first_axis=axis)
     return padded((data * (bias + alpha / size * squares) ** -beta).astype(x.dtype), x.shape)

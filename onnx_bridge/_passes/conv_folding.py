@@ -80,14 +80,14 @@ def _by_group(values: HostArray, shape: tuple[int, ...]) -> HostArray:
 
 def _affine(index: Index, node: Node, rank: int, channels: int) -> _Affine | None:
     """What `node` does, if it is the same at every place of an array with this rank and these channels."""
-    if node.kind == "BatchNormalization" and is_per_channel_map(node.attributes):
+    if node.kind == "BatchNormalization" and is_per_channel_map(node):
         given = [each for name in node.inputs[1:] if (each := index.constant(name)) is not None]
         if [each.shape for each in given] != [(channels,)] * 4:
             return None
         gain, bias, mean, variance = (each.astype(np.float64).reshape(-1, *[1] * (rank - 2)) for each in given)
         scale = gain / np.sqrt(variance + node.attributes.get("epsilon", EPSILON))
         return _Affine(node.inputs[0], scale, bias - mean * scale)
-    if node.kind not in _ARITHMETIC or node.attributes.get("broadcast") or not (found := index.with_constant(node)):
+    if node.kind not in _ARITHMETIC or not (found := index.with_constant(node)):
         return None
     source, value = found
     shape = (1,) * (rank - value.ndim) + value.shape
