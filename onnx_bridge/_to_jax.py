@@ -17,6 +17,7 @@ from onnx_bridge._feeds import check_names, checked_value
 from onnx_bridge._import import Imported
 from onnx_bridge._loading.files import ModelSource, read_model
 from onnx_bridge._passes import optimize
+from onnx_bridge._passes.branch_gradients import guard_branch_gradients
 from onnx_bridge._runtime.evaluator import device_value, evaluate
 from onnx_bridge._runtime.planner import absorbed_trims
 from onnx_bridge._runtime.trace import Trace
@@ -62,6 +63,7 @@ def to_jax(
     shapes = {name: weight.shape for name, weight in weights.items()}
     names, unused = [name for name, _ in imported.outputs], imported.unused
     optimize(imported.model)
+    guard_branch_gradients(imported.model)
     absorbed = [node for each in graph.walk() for node in absorbed_trims(each)]
 
     def forward(arguments: tuple[dict[str, Any], Array | None]) -> dict[str, Any]:

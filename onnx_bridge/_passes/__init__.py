@@ -1,8 +1,14 @@
 """Rewrites of the graph that are done once, at load. Each pass changes a `Model` in place."""
 
 from onnx_bridge._graph import Model
+from onnx_bridge._passes.attention import recognise_attention
 from onnx_bridge._passes.cleanup import drop_unused, merge_duplicates
+from onnx_bridge._passes.conv_folding import fold_into_convolutions
 from onnx_bridge._passes.folding import fold_constants
+from onnx_bridge._passes.gelu import recognise_gelu
+from onnx_bridge._passes.normalization import recognise_normalizations
+from onnx_bridge._passes.projections import merge_projections
+from onnx_bridge._passes.rotary import recognise_rotary
 
 
 def optimize(model: Model, *, compile_constants: bool = True, merge_weights: bool = True) -> None:
@@ -15,3 +21,8 @@ def optimize(model: Model, *, compile_constants: bool = True, merge_weights: boo
     fold_constants(model, compile_constants=compile_constants)
     merge_duplicates(model)
     drop_unused(model)
+    for recognise in (recognise_normalizations, recognise_gelu, recognise_rotary, recognise_attention):
+        recognise(model)
+    if merge_weights:
+        fold_into_convolutions(model)
+        merge_projections(model)

@@ -16,7 +16,15 @@ from onnx_bridge._graph import Graph, Model, Node
 from onnx_bridge._shapes.host import HOST_KINDS, PREDICATES, SHAPE_READERS, SHRINKING
 
 _SEQUENCE_EDITS = ("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength")
-_NUMERIC_RESULTS = ("Equal", "Shape", "Size", "SequenceLength", "OptionalHasElement")
+_NUMERIC_RESULTS = (
+    "Equal",
+    "Shape",
+    "Size",
+    "SequenceLength",
+    "OptionalHasElement",
+    "jaxops::TruePositions",
+    "jaxops::GroupSlices",
+)
 _SMALL_INPUT = 16
 
 
@@ -160,6 +168,8 @@ class Plan:
         return None
 
     def _text_outputs(self, node: Node, facts: Facts, inner: list["Plan"]) -> list[str]:
+        if node.kind == "jaxops::MapCategories":  # strings to numbers, or numbers to strings
+            return [] if facts.text else node.outputs
         if node.op.on_host:
             return [node.outputs[at] for at in node.op.text_outputs if at < len(node.outputs)]
         if inner:
@@ -231,7 +241,7 @@ def _casts_to_text(node: Node) -> bool:
 
 def text_results(node: Node) -> list[str]:
     """The outputs that hold strings, when an operator that is not about strings is given some."""
-    return [] if node.kind in _NUMERIC_RESULTS else node.outputs[: 1 if node.kind == "Unique" else None]
+    return [] if node.kind in _NUMERIC_RESULTS else node.outputs
 
 
 def subgraph_facts(node: Node, graph: Graph, facts: Facts) -> Facts:

@@ -107,6 +107,8 @@ _ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "Sub": (np.subtract, lambda a, b: a - b if isinstance(b, int) else apply("sub", a, b)),
     "Where": (np.where, _size_operation("select")),
 }
+# The kinds of type that a first input may have, where that is not any number. The device refuses the rest.
+_TAKES = {"Sqrt": "f", "Floor": "f", "Ceil": "f", "And": "b", "Or": "b", "Not": "b", "Where": "b", "Equal": "fiub"}
 PREDICATES = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 SHAPE_READERS = frozenset({"Shape", "Size"})
 SHRINKING = frozenset({"Gather", "Slice", "Split", "ReduceProd"})
@@ -174,7 +176,7 @@ def _map(function: Callable[..., Any], inputs: Sequence[Any], dtype: np.dtype) -
 
 
 def _elementwise(kind: str, inputs: Sequence[Any], check: Callable[..., None]) -> Any:
-    if len({x.dtype for x in inputs[kind == "Where" :]}) > 1:
+    if len({x.dtype for x in inputs[kind == "Where" :]}) > 1 or inputs[0].dtype.kind not in _TAKES.get(kind, "fiu"):
         return NotImplemented
     check(np.broadcast_shapes(*(x.shape for x in inputs)))
     plain, sized = _ELEMENTWISE[kind]

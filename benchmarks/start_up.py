@@ -1,0 +1,96 @@
+"""Start-up, memory and `to_jax`: `python -m benchmarks.start_up [--large]`. `--large` adds a model of 2.25 GiB."""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper
+
+import onnx_bridge
+from benchmarks import catalogue
+from onnx_bridge._tools.contest import Contestant, contestants, measure
+from onnx_bridge._tools.results import OURS, PEER
+from onnx_bridge._tools.timing import interleaved
+
+
+def first_answer(runtime: str, path: Path, feed: dict, cache: str) -> float:
+    import onnxruntime  # noqa: F401  imports are not timed
+
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    started = time.perf_counter()
+    Contestant(runtime, "cpu").load(path, {}).run(None, feed)
+    return time.perf_counter() - started
+
+
+def start_up(name: str, path: Path, feed: dict) -> None:
+    times = []
+    with tempfile.TemporaryDirectory() as cache:
+        for runtime in (OURS, OURS, PEER):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                times.append(pool.submit(first_answer, runtime, path, feed, cache).result())
+    cold, warm, peer = times
+    print(
+        f"{name}: first answer {cold:.2f} s cold, {warm:.2f} s with a warm cache, {warm / peer:.1f} times ONNX Runtime's"
+    )
+    theirs, ours = measure(name, path, feed, contestants(["cpu"]), {}, rounds=1, tolerance=1e-3, memory=True)
+    print(
+        f"{name}: peak memory {ours.peak_bytes / 2**20:.0f} MiB, {ours.peak_bytes / theirs.peak_bytes:.2f} times ONNX Runtime's"
+    )
+
+
+def imported(name: str, path: Path, feed: dict) -> None:
+    session, (fn, params) = onnx_bridge.InferenceSession(path), onnx_bridge.to_jax(path)
+    jitted = jax.jit(fn)
+    calls = {"session": lambda: session.run(None, feed), "to_jax": lambda: jax.block_until_ready(jitted(params, feed))}
+    times = interleaved(calls, rounds=7, burst=0.15)
+    print(
+        f"{name}: to_jax under jit takes {times['to_jax'].median / times['session'].median:.2f} times a session's time"
+    )
+
+
+def chain(nodes: list[onnx.NodeProto], width: int, weights: list[onnx.TensorProto]) -> onnx.ModelProto:
+    ends = [[helper.make_tensor_value_info(f"v{at}", onnx.TensorProto.FLOAT, [1, width])] for at in (0, len(nodes))]
+    return helper.make_model(
+        helper.make_graph(nodes, "chain", *ends, weights), opset_imports=[helper.make_opsetid("", 20)], ir_version=9
+    )
+
+
+def load_time() -> None:
+    for count in (1000, 10000):
+        weights = [onnx.numpy_helper.from_array(np.full(64, at, np.float32), f"w{at}") for at in range(count)]
+        nodes = [helper.make_node(("Add", "Mul")[at % 2], [f"v{at}", f"w{at}"], [f"v{at + 1}"]) for at in range(count)]
+        content, started = chain(nodes, 64, weights).SerializeToString(), time.perf_counter()
+        onnx_bridge.InferenceSession(content)
+        print(f"{count:6} nodes load in {time.perf_counter() - started:.2f} s")
+
+
+def large() -> None:
+    width, layers = 8192, 9
+    with tempfile.TemporaryDirectory() as folder:
+        weights = []
+        for at in range(layers):
+            np.full((width, width), 1 / width, np.float32).tofile(Path(folder, f"w{at}"))
+            weights.append(onnx.TensorProto(name=f"w{at}", dims=[width, width], data_type=1, data_location=1))
+            weights[-1].external_data.add(key="location", value=f"w{at}")
+        nodes = [helper.make_node("MatMul", [f"v{at}", f"w{at}"], [f"v{at + 1}"]) for at in range(layers)]
+        onnx.save(chain(nodes, width, weights), path := Path(folder, "model.onnx"))
+        start_up("2.25 GiB of external weights", path, {"v0": np.ones((1, width), np.float32)})
+
+
+if __name__ == "__main__":
+    load_time()
+    for workload in (
+        ("minilm", catalogue.minilm(), catalogue.tokens(1, 128)),
+        ("resnet50", catalogue.exported("resnet50", catalogue.pixels(1)), catalogue.pixels(1)),
+    ):
+        start_up(*workload)
+        imported(*workload)
+    if "--large" in sys.argv:
+        large()
