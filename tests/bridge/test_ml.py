@@ -116,10 +116,10 @@ def test_no_rows(op_type, attributes):
 
 def test_mapped_categories_feed_other_operators():
     model = parse("""
-        g (string[N] x) => (int64[N] doubled, string[1, N] back) {
+        g (string[N] x) => (int64[N] merged, string[1, N] back) {
             codes = ai.onnx.ml.CategoryMapper <cats_strings=["a", "b"], cats_int64s=[1, 2]> (x)
-            doubled = Add(codes, codes)
-            names = ai.onnx.ml.CategoryMapper <cats_strings=["two"], cats_int64s=[2]> (doubled)
+            merged = ai.onnx.ml.Imputer <imputed_value_int64s=[2], replaced_value_int64=1> (codes)
+            names = ai.onnx.ml.CategoryMapper <cats_strings=["two"], cats_int64s=[2]> (merged)
             back = Flatten <axis=0> (names)
         }""")
     check(model, {"x": np.array(["b", "a", "?"], object)})
