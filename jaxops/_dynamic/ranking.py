@@ -47,7 +47,7 @@ def top_k(x: ArrayLike, k: Any, *, axis: int = -1, largest: bool = True, capacit
         return _top_k(x, as_indices(k), axis=axis, largest=bool(largest), capacity=capacity)
     if capacity is not None:
         raise ValueError("an integer k is static and takes no capacity; pass jnp.asarray(k) for a run-time one")
-    return _static_top_k(x, k=k, axis=axis, largest=bool(largest))
+    return _static_top_k(x, k=int(k), axis=axis, largest=bool(largest))
 
 
 def _top_k_shape(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ def non_max_suppression(
 
 @operator("most", "center")
 def _suppress(
-    boxes: Array, scores: Array, limit: Array, iou: Array, threshold: Array | None, *, most: int, center: bool
+    boxes: Array, scores: Array, limit: Array, iou: Any, threshold: Any, *, most: int, center: bool
 ) -> tuple[Array, Array]:
     single = boxes.ndim == 2 and scores.ndim == 1
     boxes, scores = (boxes[None], scores[None, None]) if single else (boxes, scores)
@@ -93,7 +93,7 @@ def kept_positions(
         def corners(indices: Array) -> tuple[Array, ...]:
             return _corners(boxes.at[row // classes * size + indices].get(mode="clip"), center)
 
-        def next_tile(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def next_tile(state: tuple[Array, ...]) -> tuple[Array, Array, Array, Array]:
             kept, count, cost, left = state
             indices = best_indices(cost, tile, largest=False).astype(dtype)
             tiled = corners(indices)

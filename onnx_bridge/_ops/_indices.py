@@ -38,7 +38,7 @@ def require_at_most(size: Any, limit: Any, message: str) -> None:
     """Require `size <= limit` of two sizes. `message` may mention {value} and {limit}."""
     fits = resolved(size) is resolved(limit) or size <= limit
     if isinstance(fits, Size) and fits.traced:
-        trace.require(on_device(fits, bool), on_device(size), message, on_device(limit))
+        fits.tape.guard(fits, True)
     elif not fits:
         raise ValueError(message.format(value=size, limit=limit))
 

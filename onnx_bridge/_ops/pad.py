@@ -21,7 +21,7 @@ _MODES = ("constant", "reflect", "edge", "wrap")
 
 
 def _pad_as_it_lies(inputs: list[Any], attributes: dict[str, Any]) -> layouts.Plan:
-    x, pads, value, axes = [*inputs, None, None][:4]
+    x, pads, value, axes = inputs + [None] * (4 - len(inputs))
     return layouts.along_axes(3)([x, pads, value, np.arange(x.ndim) if axes is None else axes], attributes)
 
 
