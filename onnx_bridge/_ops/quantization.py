@@ -64,6 +64,7 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    opset: int,
 ) -> Any:
     dtype = (
         numpy_dtype(output_dtype) if output_dtype else np.dtype(np.uint8) if zero_point is None else zero_point.dtype
@@ -71,7 +72,9 @@ def quantize_linear(
     if zero_point is not None and zero_point.dtype != dtype:
         raise ValueError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     division = device_dtype(precision) if precision else scale.dtype
-    if not jnp.issubdtype(division, jnp.floating) or division.itemsize < 2:  # int32 and powers of two
+    # Before opset 23 the standard names no precision, and ONNX Runtime's is float32. No scale of int32 or
+    # float8_e8m0fnu could hold the quotient.
+    if opset < 23 or not jnp.issubdtype(division, jnp.floating) or division.itemsize < 2:
         division = np.dtype(np.float32)
     x, scale, zero_point = _lined_up(x, scale, zero_point, axis, block_size)
     shape, blocks = raw(x).shape, block_size or None

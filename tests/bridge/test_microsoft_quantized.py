@@ -14,6 +14,12 @@ single = functools.partial(harness.single, domain="com.microsoft")
 RNG = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def _reseeded():
+    """So that a test draws the same numbers whichever others have run."""
+    RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def codes(*shape, dtype=np.uint8):
     return RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
 
@@ -47,6 +53,11 @@ CASES = [
     ("QLinearSoftmax", [*coded(3, 2, 4), *UNIT], {"axis": 1, "opset": 11}),
     ("QLinearSoftmax", [*coded(3, 2, 4), *UNIT], {"axis": 1, "opset": 13}),
     ("QLinearAveragePool", [*coded(3, 5, 6, 2), *OUT], {"kernel_shape": [3, 2], "pads": [1] * 4, "channels_last": 1}),
+    (
+        "QLinearAveragePool",
+        [*coded(3, 2, 5, 8), *OUT],
+        {"kernel_shape": [2, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1},
+    ),
     ("QLinearGlobalAveragePool", [*coded(3, 2, 5, 4), *OUT], {}),
     ("QLinearWhere", [floats(3, 4) > 0, *coded(4), *coded(1), *OUT], {}),
     (
@@ -96,13 +107,14 @@ def test_bnb4_without_the_transpose():
     assert_same(run(*single("MatMulBnb4", a, *stored, transB=0, **form)), [a @ matrix.T])
 
 
-def test_dynamic_quantize_lstm():
-    layer = weights(2, 4, 20), weights(2, 5, 20), floats(2, 40), None, floats(2, 3, 5), None, floats(2, 15)
+@pytest.mark.parametrize("lengths", [None, np.int32([5, 2, 4])])
+def test_dynamic_quantize_lstm(lengths):
+    layer = weights(2, 4, 20), weights(2, 5, 20), floats(2, 40), lengths, floats(2, 3, 5), None, floats(2, 15)
     steps = scales(2, 20) / 2, np.zeros((2, 20), np.int8), scales(2) / 2, np.int8([3, -1])
     model, feed = single(
         "DynamicQuantizeLSTM", floats(6, 3, 4), *layer, *steps, outputs=3, hidden_size=5, direction="bidirectional"
     )
-    model, feed = with_constants(model, feed, set(feed) - {"x0", "x5"})
+    model, feed = with_constants(model, feed, set(feed) - {"x0", "x4", "x5"})
     assert_same(harness.run_padded(model, feed, ["x0[0]", "x0[1]", "x5[1]"]), onnxruntime_outputs(model, feed))
 
 

@@ -63,6 +63,7 @@ def test_float_codes(rng, dtype):
 def test_the_precision_of_the_division():
     # 1000 / 0.3 in float16 is 3332.8, which that type rounds to 3332.
     inputs = np.float16([1000]), np.float16(0.3), np.int16(0)
+    check(*single("QuantizeLinear", *inputs, opset=21))
     assert_same(run(*single("QuantizeLinear", *inputs, opset=23)), [np.int16([3332])])
     assert_same(run(*single("QuantizeLinear", *inputs, opset=23, precision=TensorProto.FLOAT)), [np.int16([3333])])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from onnx import TensorProto
 
 from onnx_bridge._graph import Builder
 from onnx_bridge._registry import find_operator, op, rewrite
@@ -53,7 +54,7 @@ def _spatial(b: Builder, kind: str, x: str, *rest: str, channels_last: int = 0, 
 
 @rewrite("com.microsoft::QuantizeLinear", differentiable=False)
 def quantize_linear(b: Builder, x: str, scale: str, zero_point: str = "", *, axis: int = 1) -> str:
-    return b.add("QuantizeLinear", x, scale, zero_point, axis=axis)
+    return b.add("QuantizeLinear", x, scale, zero_point, axis=axis, precision=TensorProto.FLOAT)
 
 
 @rewrite("com.microsoft::DequantizeLinear")
@@ -132,12 +133,29 @@ def reduce_mean(
     return _coded(b, y, scale, zero, x)
 
 
+def _overhang_as_pads(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Unlike AveragePool, QLinearAveragePool also counts what `ceil_mode` lets a window reach beyond the pads."""
+    kernel = attributes["kernel_shape"]
+    rank = len(kernel)
+    pads, strides = attributes.get("pads") or (0,) * 2 * rank, attributes.get("strides") or (1,) * rank
+    ends = (min(pad + stride, size) - 1 for pad, stride, size in zip(pads[rank:], strides, kernel, strict=True))
+    return {**attributes, "auto_pad": "NOTSET", "ceil_mode": 0, "pads": (*pads[:rank], *ends)}
+
+
 @rewrite("com.microsoft::QLinearAveragePool", differentiable=False)
 def average_pool(
     b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "", **attributes: Any
 ) -> str:
     require_inputs(y_scale=scale)
     _only(attributes, [*_POOL_ATTRIBUTES, "channels_last"])
+    if "kernel_shape" not in attributes:
+        raise ValueError("attribute 'kernel_shape' is required")
+    if (
+        attributes.get("ceil_mode")
+        and attributes.get("count_include_pad")
+        and "SAME" not in attributes.get("auto_pad", "")
+    ):
+        attributes = _overhang_as_pads(attributes)
     return _coded(b, _spatial(b, "AveragePool", _real(b, x, x_scale, x_zero), **attributes), scale, zero, x)
 
 

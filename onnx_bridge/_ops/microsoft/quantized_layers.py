@@ -131,16 +131,26 @@ def rounding_lstm(
         options: dict[str, Any] = {"activations": functions[at], "clip": clip, "couple_gates": couple_gates}
         options["peepholes"] = None if p is None else trace.to_device(p)[at]
 
+        times, ends = jnp.arange(len(data))[:, None, None], lengths[None, :, None]
+
+        def ordered(sequence: Array) -> Array:
+            """Reversed rows all start at the first step, since rows that share a step share a range."""
+            mirrored = jnp.where(times < ends, ends - 1 - times, times)
+            return jnp.take_along_axis(sequence, mirrored, 0) if reverse else sequence
+
         def step(state: tuple[Array, ...], inputs: tuple[Array, Array]) -> tuple[tuple[Array, ...], Array]:
-            rows, live = inputs[0][None], inputs[1] < lengths[:, None]
-            hidden = _rounded(jnp.where(live, state[0], 0))
-            _, *new = jaxops.lstm(rows, *weights, initial_hidden=hidden, initial_cell=state[1], **options)
-            return tuple(jnp.where(live, *pair) for pair in zip(new, state, strict=True)), jnp.where(live, new[0], 0)
+            (previous, *kept), (rows, live) = state, inputs
+            _, *new = jaxops.lstm(
+                rows[None], *weights, initial_hidden=_rounded(previous), initial_cell=kept[1], **options
+            )
+            output = jnp.where(live, new[0], 0)
+            return (output, *(jnp.where(live, *pair) for pair in zip(new, kept, strict=True))), output
 
         blank = jnp.zeros((data.shape[1], len(weights[1])), data.dtype)
-        start = tuple(blank if each is None else each for each in initial)
-        last, outputs = lax.scan(step, start, (data, jnp.arange(len(data))), reverse=reverse)
-        return outputs, *last
+        start = [blank if each is None else jnp.where(ends[0] > 0, each, 0) for each in initial]
+        data = ordered(_rounded(jnp.where(times < jnp.max(lengths, initial=0), data, 0)))
+        (_, *last), outputs = lax.scan(step, (start[0], *start), (data, times < ends))
+        return ordered(outputs), *last
 
-    x = padded(_rounded(fill(x, 0)), x.shape)
+    x = padded(fill(x, 0), x.shape)
     return recurrent._run(cell, 4, x, [w, r, b, p], lengths, [initial_h, initial_c], direction, hidden_size, 0)
