@@ -15,6 +15,7 @@ from jax import Array, lax
 from numpy.polynomial.polynomial import polyfromroots
 
 from jaxops._conv.problem import Problem
+from jaxops._materialize import materialized
 from jaxops._settings import current_precision
 from jaxops._windows import Window
 
@@ -62,8 +63,8 @@ class Winograd:
         y = jnp.matmul(rows, weights, precision=lax.Precision.HIGHEST)
         y = y.reshape(*[span] * rank, problem.batch, *tiles, problem.out_channels)
         for axis in reversed(range(rank)):
-            y = lax.optimization_barrier(y)
             y = _combine(self._output, [lax.index_in_dim(y, at, axis, False) for at in range(span)], 2 * axis + 2)
+            y = materialized(y) if axis else y
         y = y.reshape(problem.batch, *(count * self.tile for count in tiles), problem.out_channels)
         return y[(slice(None), *map(slice, problem.window.output_sizes(problem.size)))]
 

@@ -165,3 +165,12 @@ def test_a_symbolic_batch_exports(rng):
 def test_bad_arguments_are_named(w_shape, options, message):
     with pytest.raises(ValueError, match=message):
         jaxops.conv(np.ones((1, 4, 5)), np.ones(w_shape), **options)
+
+
+def test_a_sharded_batch_gives_the_same_answer(rng):
+    x, w = normal(rng, 4, 2, 6), normal(rng, 2, 1, 2)
+    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+    with jaxops.use_platform("cpu"):
+        y = jaxops.conv(jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch"))), w, groups=2)
+    assert y.sharding.shard_shape(y.shape) == (2, 2, 5)
+    assert_all_close([y], [x[..., :-1] * w[..., 0] + x[..., 1:] * w[..., 1]])
