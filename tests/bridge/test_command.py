@@ -1,0 +1,197 @@
+import json
+import sys
+
+import jax
+import numpy as np
+import onnx
+import pytest
+
+import onnx_bridge
+from onnx_bridge import _cli, _custom
+from onnx_bridge._cli import arguments, tune
+from onnx_bridge._tools import oracle
+from tests.harness import assert_same, classifier, compilations, onnxruntime_outputs, parse, run
+
+IMAGES = np.random.default_rng(0).standard_normal((2, 3, 8, 8), np.float32)
+SMALL = ["--dim", "height=8", "--dim", "width=8"]
+HOSTILE = "[red]x[/oops]\x1b[2J$\\frac$"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with model.onnx, and returns its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_cli, "_keep_compilations", lambda: None)
+    onnx.save(classifier(), "model.onnx")
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["jaxops", *words])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    yield call
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
+def test_run_says_what_it_generated(command):
+    status, text = command("run", "model.onnx", "--dim", "batch=3", *SMALL)
+    assert status == 0
+    for part in (
+        "Generated inputs",
+        "image [3, 3, 8, 8]",
+        "Compiling",
+        "Device: ",
+        "logits",
+        "float32",
+        "[3, 4]",
+        "warm run",
+    ):
+        assert part in text
+
+
+@pytest.mark.parametrize("argument", ["x.npy", "image=x.npy", "x.npz", "plain.npz"])
+def test_run_reads_and_saves_arrays(command, argument):
+    np.save("x.npy", np.asfortranarray(IMAGES))
+    np.savez("x.npz", image=IMAGES)
+    np.savez("plain.npz", IMAGES)
+    status, text = command("run", "model.onnx", "-i", argument, "-o", "y.npz")
+    assert (status, "Generated" in text) == (0, False)
+    assert_same([np.load("y.npz")["logits"]], onnxruntime_outputs(classifier(), {"image": IMAGES}))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "absent.onnx"], "cannot read 'absent.onnx'"),
+        (["run", "model.onnx", "--device", "quantum"], "a device is"),
+        (["run", "model.onnx", "--dim", "bach=2"], "no open dimension named 'bach'"),
+        (["run", "model.onnx", "--dim", "batch=1,024"], "plain whole number"),
+        (["run", "model.onnx", "--dim", "batch=1,2"], "one size"),
+        (["run", "model.onnx", "--dim", "batch=-1"], "plain whole number"),
+        (["run", "model.onnx", "-i", "model.onnx"], "not a whole .npy or .npz"),
+        (["run", "model.onnx", "--schedule", "model.onnx"], "cannot read schedule 'model.onnx'"),
+        (["run", "model.onnx", *SMALL, "-o", "absent/y.npz"], "absent/y.npz"),
+        (["run", "hf://owner"], "hf://owner/repo/file.onnx"),
+        (["bench", "--merge", "model.onnx"], "not a result file"),
+        (["bench", "--chart", "chart.doc"], ".png"),
+    ],
+)
+def test_errors_are_sentences(command, words, message):
+    status, text = command(*words)
+    assert status == 2
+    assert message in text
+    assert "Traceback" not in text
+
+
+def test_dimensions_as_people_type_them():
+    expected = [{"a": 1, "b c": 8}, {"a": 2, "b c": 8}]
+    for typed in (["a=1,2", "b c=8"], [" a = 1, 2 ", "b c =8,"], ["a=1,2,b c=8"], ["a=1;2; b c=8"]):
+        assert arguments.sweep(typed) == expected
+
+
+def test_a_hub_model_brings_its_external_data(command, tmp_path, monkeypatch):
+    (tmp_path / "onnx").mkdir()
+    onnx.save(classifier(), "onnx/m.onnx", save_as_external_data=True, location="m.data")
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *each, revision: asked.append((*each, revision)) or each[1]
+    )
+    assert command("inspect", "hf://owner/repo@v1/onnx/m.onnx")[0] == 0
+    assert asked == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "v1")]
+
+
+def test_check_finite_names_the_first_node(command):
+    onnx.save(parse("g (float[2] x) => (y) { [flip] n = Neg(x)  [root] r = Sqrt(n)  [last] y = Abs(r) }"), "nan.onnx")
+    status, text = command("run", "nan.onnx", "--check-finite")
+    assert (status, "The first NaN comes from node 'root' (Sqrt)" in text) == (1, True)
+    assert command("run", "model.onnx", *SMALL, "--check-finite")[0] == 0
+
+
+def test_inspect_compiles_nothing_and_lists_what_is_unsupported(command):
+    onnx.save(parse("g (float[n] x) => (y) <float k = {2}> { e = Exp(k)  m = Mul(x, e)  y = NonZero(m) }"), "cut.onnx")
+    onnx.save(parse("g (float[n] x) => (y) { y = Nonesuch(x) }"), "odd.onnx")
+    with compilations() as events:
+        whole, cut, odd = (
+            json.loads(command("inspect", f"{name}.onnx", "--json")[1]) for name in ("model", "cut", "odd")
+        )
+        assert "stage 2" in command("inspect", "cut.onnx")[1]
+    assert not events
+    assert whole["inputs"] == [{"name": "image", "type": "tensor(float)", "shape": ["batch", 3, "height", "width"]}]
+    assert (whole["weights"]["elements"], whole["operators"]["Conv"], whole["opsets"]["ai.onnx"]) == (564, 1, 21)
+    assert (len(cut["stages"]), odd["unsupported"]) == (2, {"Nonesuch, opset 21": 1})
+
+
+@pytest.mark.parametrize("peer", ["ONNX Runtime", "onnx.reference"])
+def test_compare_names_the_first_node_that_differs(command, monkeypatch, peer):
+    monkeypatch.setattr(oracle, "has_onnxruntime", lambda: peer == "ONNX Runtime")
+    status, text = command("compare", "model.onnx", *SMALL)
+    assert (status, f"agrees with {peer}" in text) == (0, True)
+    monkeypatch.setattr(_custom._EVERYWHERE, "_operators", {})
+    onnx_bridge.register_op("Relu", abs)
+    status, text = command("compare", "model.onnx", *SMALL)
+    assert (status, "differs is node 'relu' (Relu), in 'active': error" in text) == (1, True)
+
+
+def test_bench_sweeps_writes_and_merges(command, tmp_path):
+    status, text = command(
+        "bench", "model.onnx", "-d", "batch=1,2", *SMALL, "--rounds", "1", "--no-memory", "--json", "a.json"
+    )
+    assert (status, "geometric mean" in text) == (0, True)
+    content = json.loads((tmp_path / "a.json").read_text())
+    (only,) = content["runs"]
+    assert (content["version"], only["machine"]["versions"]["jax"]) == (1, jax.__version__)
+    ours = [each for each in only["results"] if (each["runtime"], each["device"]) == ("jaxops", "cpu:0")]
+    assert [each["checked"] and each["median_seconds"] > 0 for each in ours] == [True, True]
+    only["results"][0]["workload"] = only["results"][1]["hardware"] = HOSTILE
+    (tmp_path / "b.json").write_text(json.dumps(content), "utf-8-sig")
+    status, text = command("bench", "--merge", "a.json", "b.json", "--json", "both.json", "--chart", "both.svg")
+    assert (status, "run 2" in text, "[red]x[/oops]\\x1b[2J" in text) == (0, True, True)
+    assert len(json.loads((tmp_path / "both.json").read_text())["runs"]) == 2
+    assert "$\\frac$" in (tmp_path / "both.svg").read_text()
+
+
+def test_bench_does_not_time_a_wrong_answer(command, monkeypatch):
+    monkeypatch.setattr(_custom._EVERYWHERE, "_operators", {})
+    onnx_bridge.register_op("IsInf", lambda x: x > 0)
+    status, text = command("bench", "--only", "isinf", "--rounds", "1", "--no-memory")
+    assert (status, "its answer differs" in text) == (1, True)
+
+
+def test_names_stay_text(command):
+    model = parse("g (float[n] x) => (y) { y = Neg(x) }")
+    model.graph.node[0].output[0] = model.graph.output[0].name = HOSTILE
+    onnx.save(model, "odd.onnx")
+    for name in ("run", "inspect", "compare"):
+        status, text = command(name, "odd.onnx")
+        assert (status, "\x1b" in text, "[red]x[/oops]\\x1b[2J" in text) == (0, False, True)
+
+
+def test_tune_keeps_what_it_measured_and_goes_on(command, tmp_path, monkeypatch):
+    model = classifier()
+    model.graph.node.insert(
+        0, onnx.parser.parse_node("[first] twice = ConvTranspose <strides = [2, 2]> (image, kernel2)")
+    )
+    model.graph.node[1].input[0] = "twice"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((3, 3, 2, 2), np.float32), "kernel2"))
+    onnx.save(model, "model.onnx")
+    real = tune.run_trial
+
+    def interrupted(trial, environment, entries):
+        if entries:
+            raise KeyboardInterrupt
+        return real(trial, environment, entries)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tune, "run_trial", interrupted)
+        assert command("tune", "model.onnx", *SMALL)[0] != 0
+    (first,) = json.loads((tmp_path / "schedule.json").read_text())["entries"]
+    assert command("tune", "model.onnx", *SMALL)[0] == 0
+    schedule = json.loads((tmp_path / "schedule.json").read_text())
+    assert (schedule["version"], schedule["entries"][0]) == (1, first)
+    assert {"direct", "matmul", "winograd"} <= {name for entry in schedule["entries"] for name in entry["milliseconds"]}
+    assert_same(
+        run(model, {"image": IMAGES}, schedule="schedule.json"),
+        onnxruntime_outputs(model, {"image": IMAGES}),
+        atol=1e-3,
+    )

@@ -1,0 +1,100 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+import onnx_bridge
+from tests.harness import classifier
+
+WORKLOAD = jaxops.Workload("conv", {"kernel": [3, 3], "groups": 1}, ("direct", "matmul", "winograd"), "direct", "stem")
+# A file as format version 1 has it. It must open in every later release.
+VERSION_1 = """{
+  "version": 1,
+  "device": {"platform": "cpu", "kind": "cpu"},
+  "about": {"system": "Linux x86_64"},
+  "entries": [
+    {"kind": "conv", "workload": {"kernel": [3, 3]}, "lowering": "matmul", "milliseconds": {"direct": 2, "matmul": 1}}
+  ]
+}"""
+
+
+def table(*entries):
+    return {"entries": list(entries)}
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_as_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "s.json").write_text(VERSION_1, encoding, newline=newline)
+    with jaxops.use_platform("cpu"):
+        assert jaxops.Schedule(tmp_path / "s.json")(WORKLOAD) == "matmul"
+
+
+def test_precedence():
+    by_shape = {"kind": "conv", "workload": {"kernel": (3, 3)}, "lowering": "matmul"}
+    by_node = {"node": "stem", "lowering": "winograd"}
+    assert jaxops.Schedule(table(by_shape, by_node))(WORKLOAD) == "winograd"
+    assert jaxops.Schedule(table(by_shape), table(by_node))(WORKLOAD) == "matmul"
+    assert jaxops.Schedule(lambda _: None, table({**by_node, "node": "other"}, by_shape))(WORKLOAD) == "matmul"
+    assert (
+        jaxops.Schedule(table({"kind": "conv", "lowering": "shifted"}, {**by_shape, "workload": {"groups": 2}}))(
+            WORKLOAD
+        )
+        is None
+    )
+
+
+def test_a_schedule_is_part_of_the_compilation_key():
+    convolve, operands = jax.jit(lambda x, w: jaxops.conv(x, w)), (jnp.ones((1, 4, 8, 8)), jnp.ones((4, 4, 3, 3)))
+    for lowering in ("direct", "matmul", "direct"):
+        with jaxops.use_schedule(table({"kind": "conv", "lowering": lowering})):
+            assert ("stablehlo.convolution" in convolve.lower(*operands).as_text()) == (lowering == "direct")
+
+
+def test_a_session_passes_its_nodes_names():
+    seen = []
+    onnx_bridge.InferenceSession(classifier(), schedule=seen.append).run(
+        None, {"image": np.ones((1, 3, 4, 4), np.float32)}
+    )
+    (workload,) = [each for each in seen if each.kind == "conv"]
+    assert workload.node in ("conv", "norm")
+    assert workload.params["size"] == [4, 4]
+
+
+def test_another_devices_schedule_warns_and_falls_back():
+    schedule = jaxops.Schedule({**json.loads(VERSION_1), "device": {"platform": "gpu", "kind": "Imagined 9000"}})
+    with pytest.warns(UserWarning, match="made for gpu Imagined 9000"):
+        assert schedule(WORKLOAD) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"version": 2, "entries": []}, "version 2"),
+        ({"version": "1", "entries": []}, "'version' must be a whole number"),
+        ({"entires": []}, "unknown field 'entires'"),
+        (
+            table({"kind": "conv", "lowering": "direct"}, {"kind": "conv", "lowering": "fft"}),
+            "entry 2 has the unknown lowering 'fft'",
+        ),
+        (table({"kind": "Conv", "lowering": "direct"}), "entry 1 has the unknown kind 'Conv'"),
+        (
+            table({"kind": "conv", "lowering": "direct", "workload": {"kernels": 3}}),
+            "entry 1: a workload has no 'kernels'",
+        ),
+        (table({"lowering": "direct"}), "entry 1 needs"),
+        (table("direct"), "entry 1 must be an object"),
+    ],
+)
+def test_a_malformed_schedule_names_the_entry(content, message):
+    with pytest.raises(jaxops.ScheduleError, match=message):
+        jaxops.Schedule(content)
+    with pytest.raises(onnx_bridge.BridgeError, match=message):
+        onnx_bridge.InferenceSession(classifier(), schedule=content)
+
+
+def test_a_function_must_choose_a_candidate():
+    with pytest.raises(jaxops.ScheduleError, match="chose 'shifted'"):
+        jaxops.Schedule(lambda _: "shifted")(WORKLOAD)
