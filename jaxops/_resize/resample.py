@@ -92,7 +92,7 @@ def checked_targets(sizes: Sequence[Any] | None, scales: Sequence[Any] | None, c
         raise ValueError("exactly one of sizes and scales must be given")
     if len(targets) != count:
         raise ValueError(f"{name} must have {count} elements, one for each axis, got {list(targets)}")
-    known = [target for target in targets if isinstance(target, (int, float, np.generic))]
+    known = [float(target) for target in targets if isinstance(target, (int, float, np.generic))]
     if not all(0 < target < math.inf or (name == "sizes" and target == 0) for target in known):
         raise ValueError(f"{name} must be positive and finite, got {list(targets)}")
     return targets
