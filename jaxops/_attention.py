@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -98,14 +98,15 @@ def attend(
         candidates.append("cudnn")
     few_keys = isinstance(k[-2], int) and k[-2] <= v[-1]  # then the weights are fewer than the results
     default = "plain" if few_keys and "cudnn" not in candidates else candidates[-1]
-    params = {"query": q, "key": k, "value": v, "dtype": dtype.name}
+    params: dict[str, Any] = {"query": q, "key": k, "value": v, "dtype": dtype.name}
     params |= {"masked": mask is not None, "biased": bias is not None, "causal": bool(causal)}
     lowering = ATTENTION.choose(params, candidates, default)
     scale = 1 / math.sqrt(max(q[-1], 1)) if scale is None else float(scale)
+    operands: list[Any] = [query, key, value, mask, bias, offset, sink]  # jit makes arrays of them
     if lowering == "cudnn" and only_triangle:
-        return _cudnn(query, key, value, None, scale=scale, causal=bool(causal)), None
+        return _cudnn(*operands[:3], bias=None, scale=scale, causal=bool(causal)), None  # type: ignore[misc]
     return _attend(
-        *(query, key, value, mask, bias, offset, sink),
+        *operands,
         scale=scale,
         window=(window[0], 0 if causal else window[1]),
         softcap=softcap,
@@ -210,7 +211,10 @@ def _within(window: Window, offset: Array, queries: int, keys: int, mask: Array 
 def _masked(scores: Array, mask: Array | None, bias: Array | None) -> Array:
     if bias is not None:
         scores = jnp.add(*_same_rank(scores, jnp.asarray(bias).astype(scores.dtype)))
-    return scores if mask is None else jnp.where(*_same_rank(jnp.asarray(mask), scores), -jnp.inf)
+    if mask is None:
+        return scores
+    mask, scores = _same_rank(jnp.asarray(mask), scores)
+    return jnp.where(mask, scores, -jnp.inf)
 
 
 def _exponentials(scores: Array, sink: Array | None, dead_rows: DeadRows) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """Attention through a recurrent state: the linear and delta rules, each with or without a gate."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,7 +24,7 @@ def linear_attention(
         rate: the delta rule's step, [batch, time, heads or 1, 1].
     """
 
-    def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array | None]]:
+    def step(state: Array, token: Any) -> tuple[Array, Any]:
         q, k, v, log_gate, beta = token
         if log_gate is not None:
             state = state * jnp.exp(log_gate)[..., None]
@@ -34,5 +36,5 @@ def linear_attention(
     def swapped(x: Array | None) -> Array:
         return x if x is None else jnp.swapaxes(x, 0, 1)  # type: ignore[return-value]
 
-    state, (results, states) = lax.scan(step, state, tuple(map(swapped, (query, key, value, decay, rate))))
-    return swapped(results), state, swapped(states)
+    state, outputs = lax.scan(step, state, tuple(map(swapped, (query, key, value, decay, rate))))
+    return swapped(outputs[0]), state, swapped(outputs[1])

@@ -109,7 +109,7 @@ def causal_conv_with_state(
         raise ValueError(f"past_state must hold {history} samples, got {past_state.shape[2]}")
     joined = concatenate([past_state, x], 2)
     samples, kernel = widened(refit(raw(joined), replace(raw(joined).shape, 2, history + held))), widened(weight)
-    y = sum(samples[..., tap * dilation :][..., :held] * kernel[None, ..., tap] for tap in range(taps))
+    y: Any = sum(samples[..., tap * dilation :][..., :held] * kernel[None, ..., tap] for tap in range(taps))
     y = y if bias is None else y + widened(bias)[None, :, None]
     y = y if activation == "none" else jax.nn.silu(y)
     return padded(y.astype(x.dtype), replace(joined.shape, 2, length)), window(joined, 2, length, history)
