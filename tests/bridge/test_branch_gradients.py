@@ -16,7 +16,7 @@ def guarded(monkeypatch):
 
 def gradients(text, **feed):
     """Of the sum of all outputs, which must be what they are without any guard."""
-    model, feed = parse(text), {name: np.float32(x) for name, x in feed.items()}
+    model, feed = parse(text), {name: np.asarray(x, np.float32) for name, x in feed.items()}
     fn, params = onnx_bridge.to_jax(model)
 
     def total(feed):

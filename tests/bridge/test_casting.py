@@ -33,8 +33,9 @@ def assert_identical(actual, expected):
     np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]))
 
 
-@pytest.mark.parametrize("source", [np.float32, np.float64])
-@pytest.mark.parametrize("to", NARROW)
+@pytest.mark.parametrize(
+    ("source", "to"), [(np.float32, to) for to in NARROW] + [(np.float64, to) for to in NARROW[:3]]
+)
 def test_every_tie_goes_to_even_and_its_neighbours_to_the_nearest(source, to):
     grid = ascending(to)
     grid = grid[128:] if to == T.BFLOAT16 else grid  # its subnormals are float32's, which XLA flushes

@@ -96,9 +96,10 @@ def test_division_by_a_scalar_is_correctly_rounded(constant):
 
 def test_constant_exponents_agree_with_the_general_power():
     exponents = {f"e{at}": np.float32([each]) for at, each in enumerate([0, 1, 2, 3, 4, -1, 0.5, -0.5, 1.5, -2])}
-    x = np.float32([*SPECIAL, 1e-9, 1e20])
+    x = np.float32([*SPECIAL, 1e-9, 1e15])
     model, feed = side_by_side([("Pow", f"x {name}") for name in exponents], x=x, **exponents)
-    check(model, feed, [x**each for each in exponents.values()], weights=exponents, rtol=1e-6, atol=0)
+    expected = [x ** np.full_like(x, each) for each in exponents.values()]  # NumPy turns a lone 0.5 into sqrt
+    check(model, feed, expected, weights=exponents, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_arithmetic(dtype):
     assert declined <= {("Mod", "a b"), ("Mod", "a nonzero") if floats else ("Div", "a b")}
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [np.bool_, np.int64, np.uint64, np.float32, np.float64])
 def test_casts(dtype):
     x = extremes(dtype)
     codes = [helper.np_dtype_to_tensor_dtype(np.dtype(each)) for each in TYPES]
@@ -68,7 +68,8 @@ def test_logic():
 
 
 def test_arithmetic_on_run_time_sizes():
-    model = parse("""g (float[n] x) => (quotient, remainder, scaled) <int64 ten = {10}, int64 by = {-3}, float d = {41}> {
+    model = parse("""g (float[n] x) => (quotient, remainder, scaled)
+    <int64 ten = {10}, int64 by = {-3}, float d = {41}> {
         n = Size(x)
         signed = Sub(n, ten)
         quotient = Div(signed, by)

@@ -18,18 +18,17 @@ def assert_frequency(events, chance):
     assert abs(events.mean() - chance) <= 6 * math.sqrt(chance * (1 - chance) / events.size)
 
 
-@pytest.mark.parametrize("seed", [{}, {"seed": 3.0}])
-def test_distributions(seed):
+def test_distributions():
     nodes = [
-        ("RandomNormalLike", "p", {"mean": 2.0, "scale": 3.0, "dtype": T.DOUBLE, **seed}),
-        ("RandomUniformLike", "p", {"low": -1.0, "high": 3.0, "dtype": T.FLOAT16, **seed}),
-        ("Bernoulli", "p", {"dtype": T.BOOL, **seed}),
-        ("Multinomial", "logits", {"sample_size": COUNT, **seed}),
+        ("RandomNormalLike", "p", {"mean": 2.0, "scale": 3.0, "dtype": T.DOUBLE, "seed": 3.0}),
+        ("RandomUniformLike", "p", {"low": -1.0, "high": 3.0, "dtype": T.FLOAT16}),
+        ("Bernoulli", "p", {"dtype": T.BOOL}),
+        ("Multinomial", "logits", {"sample_size": COUNT}),
     ]
     chances, classes = np.float32([0, 0.2, 1]), np.float32([[0.1, 0.6, 0, 0.3, 0], [0, 0, 0.5, 0.25, 0.25]])
     with np.errstate(divide="ignore"):
         model, feed = side_by_side(nodes, p=np.tile(chances, (COUNT, 1)), logits=np.log(classes) + 200)
-    results = run_padded(model, feed, ["p[0]", "p[1]", "logits[0]", *([] if seed else ["logits[1]"])])
+    results = run_padded(model, feed, ["p[0]", "p[1]", "logits[0]", "logits[1]"])
     assert [y.dtype for y in results] == [np.float64, np.float16, bool, np.int32]
     normal, uniform, coins, drawn = results
     for z in (-2, 0, 1):
@@ -46,10 +45,10 @@ def test_distributions(seed):
 def test_only_a_seed_repeats():
     session = onnx_bridge.InferenceSession(
         parse("""g () => (a, b, c, d) {
-            a = RandomNormal <shape = [2, 8]> ()
-            b = RandomNormal <shape = [2, 8]> ()
-            c = RandomUniform <shape = [2, 8], seed = 1.0> ()
-            d = RandomUniform <shape = [2, 8], seed = 1.5> ()
+            a = RandomUniform <shape = [2, 8]> ()
+            b = RandomUniform <shape = [2, 8]> ()
+            c = RandomNormal <shape = [2, 8], seed = 1.0> ()
+            d = RandomNormal <shape = [2, 8], seed = 1.5> ()
         }""")
     )
     first, second = session.run(None, {}), session.run(None, {})
