@@ -1,17 +1,8 @@
 import jax
 import numpy as np
-import pytest
 
 import onnx_bridge
-from onnx_bridge import _to_jax
-from onnx_bridge._passes import optimize
-from onnx_bridge._passes.branch_gradients import guard_branch_gradients
 from tests.harness import assert_same, onnxruntime_outputs, parse
-
-
-@pytest.fixture(autouse=True)
-def guarded(monkeypatch):
-    monkeypatch.setattr(_to_jax, "optimize", lambda model: (optimize(model), guard_branch_gradients(model)))
 
 
 def gradients(text, **feed):
