@@ -14,9 +14,6 @@ from jaxops._jit import operator
 __all__ = ["dft", "stft"]
 
 _MOST_SHIFTS = 16  # frames that overlap more often than this are gathered
-# Short frames are one matrix product. Unlike an FFT, it also leaves rounding noise in the empty bins of a constant
-# signal, as ONNX Runtime does: vocoders divide one part of a bin by the other, and exact zeros would give NaN.
-_LONGEST_PRODUCT = 64
 
 
 @operator("length", "axis", "inverse", "onesided")
@@ -68,13 +65,6 @@ def stft(signal: ArrayLike, window: ArrayLike, *, step: int, onesided: bool = Tr
     if step < 1:
         raise ValueError(f"the step must be positive, got {step}")
     frames = _framed(signal.astype(jnp.promote_types(dtype, np.float32)), axis, window.size, step)
-    if window.size <= _LONGEST_PRODUCT and signal.shape[-1] == 1:
-        angles = np.outer(np.arange(window.size), np.arange(window.size // 2 + 1 if onesided else window.size))
-        turned = np.exp(-2j * np.pi / window.size * angles)
-        basis = (
-            np.stack([turned.real, turned.imag], -1).astype(frames.dtype) * window.astype(frames.dtype)[:, None, None]
-        )
-        return jnp.tensordot(frames[..., 0], basis, 1, precision=lax.Precision.HIGHEST).astype(dtype)
     weights = lax.broadcast_in_dim(window.astype(frames.dtype), frames.shape, [axis + 1])
     return dft(frames * weights, onesided=onesided).astype(dtype)
 
