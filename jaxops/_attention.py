@@ -171,6 +171,8 @@ def _attend(
     else:
         weights = stages["weights"] = weights / total
         result = grouped_product(weights.astype(operand), value)
+    if dead_rows == "clear":  # on the result, which is smaller than the weights, and keeps their passes fused
+        result = jnp.where(jnp.isnan(total), 0, result)
     return result.astype(query.dtype), None if keep is None else stages[keep].astype(query.dtype)
 
 
@@ -219,16 +221,11 @@ def _masked(scores: Array, mask: Array | None, bias: Array | None) -> Array:
 
 def _exponentials(scores: Array, sink: Array | None, dead_rows: DeadRows) -> tuple[Array, Array]:
     """The numerators of the softmax, and its denominators."""
-    comparable = jnp.where(jnp.isnan(scores), jnp.inf, scores) if dead_rows == "clear" else scores
-    top = jnp.max(lax.stop_gradient(comparable), -1, keepdims=True, initial=-jnp.inf)
+    top = jnp.max(lax.stop_gradient(scores), -1, keepdims=True, initial=-jnp.inf)
     if sink is not None:
         sink = lax.broadcast_to_rank(sink.astype(scores.dtype).reshape(-1, 1, 1), scores.ndim)
         top = jnp.maximum(top, lax.stop_gradient(sink))
-    if dead_rows == "clear":
-        shifted = jnp.where(jnp.isinf(top), -jnp.inf, scores - top)
-    else:
-        shifted = scores - (top if dead_rows == "nan" else jnp.where(top == -jnp.inf, 0, top))
-    weights = jnp.exp(shifted)
+    weights = jnp.exp(scores - (top if dead_rows == "nan" else jnp.where(top == -jnp.inf, 0, top)))
     total = jnp.sum(weights, -1, keepdims=True)
     total = total if sink is None else total + jnp.exp(sink - top)
     return weights, jnp.where(total == 0, 1, total)

@@ -24,7 +24,7 @@ def contraction_operands(*operands: ArrayLike) -> tuple[list[Array], lax.Precisi
     return arrays, lax.Precision.HIGH if precision == "tf32" else lax.Precision.HIGHEST
 
 
-def _accumulator(dtype: jnp.dtype) -> jnp.dtype:
+def accumulator(dtype: jnp.dtype) -> jnp.dtype:
     return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
@@ -32,7 +32,7 @@ def einsum(equation: str, *operands: ArrayLike) -> Array:
     """`jnp.einsum` under `use_precision`, with half-precision sums kept in float32."""
     dtype = jnp.result_type(*operands)
     arrays, precision = contraction_operands(*operands)
-    return jnp.einsum(equation, *arrays, precision=precision, preferred_element_type=_accumulator(dtype)).astype(dtype)
+    return jnp.einsum(equation, *arrays, precision=precision, preferred_element_type=accumulator(dtype)).astype(dtype)
 
 
 @operator()
@@ -44,4 +44,4 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """
     dtype = jnp.result_type(a, b)
     (a, b), precision = contraction_operands(a, b)
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=_accumulator(dtype)).astype(dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator(dtype)).astype(dtype)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +17,7 @@ ELEMENTWISE: dict[str, Any] = {"padding": families.elementwise, "layout": layout
 
 def same_type(*inputs: Any) -> None:
     """Refuse inputs that JAX would promote to one type, since ONNX never does."""
-    dtypes = list(dict.fromkeys(str(x.dtype) for x in inputs if x is not None))
+    dtypes = list(dict.fromkeys(str(jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs if x is not None))
     if len(dtypes) > 1:
         raise ValueError(f"its inputs must have the same type, got {' and '.join(dtypes)}")
 

@@ -6,18 +6,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops import _dense as dense
 from jaxops._casting import is_float, widened
 from jaxops._grouped_matmul import grouped_matmul
 from onnx_bridge._ops._elementwise import require_float, require_integer, same_type
 from onnx_bridge._registry import op
 from onnx_bridge._runtime import layouts, trace
 from onnx_bridge._shapes.families import aware
-from onnx_bridge._shapes.padded import align, fill, match, padded, raw, require_static
+from onnx_bridge._shapes.padded import align, fill, match, padded, raw, require_static, with_axis
+from onnx_bridge._shapes.size import equal
 
 
-@op("MatMul", padding=aware, heavy=True)
+@op("MatMul", constant_inputs=["b"], padding=aware, heavy=True)
 def matmul(a: Any, b: Any) -> Any:
     same_type(a, b)
+    if isinstance(b, np.ndarray) and b.ndim == 2 and a.ndim and is_float(b.dtype):
+        return _dense(a, b)
+    b = trace.to_device(b)
     if not (a.ndim and b.ndim):
         raise ValueError("it cannot multiply scalars")
     inner = max(b.ndim - 2, 0)
@@ -25,6 +30,21 @@ def matmul(a: Any, b: Any) -> Any:
     (a, b), batch = align(a, b, skip=2)
     product = jaxops.matmul(fill(a, 0, [a.ndim - 1]), fill(b, 0, [inner]))
     return padded(product, (*batch, *a.shape[-2:-1], *b.shape[inner + 1 :]))
+
+
+def _dense(a: Any, weight: Any, *, transposed: bool = False) -> Any:
+    """`a` times a constant matrix, which is laid out once."""
+    depth, columns = weight.shape[:: -1 if transposed else 1]
+    if not equal(a.shape[-1], depth):
+        raise ValueError(f"the left operand has {a.shape[-1]} columns, but the right has {depth} rows")
+    data = raw(with_axis(a, -1, depth, depth))
+    lowering = dense.choose(data.shape, columns, weight.dtype)
+    prepared = trace.prepare(_prepare_dense, weight, transposed=transposed, lowering=lowering)
+    return padded(dense.apply(data, prepared, lowering=lowering), (*a.shape[:-1], columns))
+
+
+def _prepare_dense(weight: Any, *, transposed: bool, lowering: str) -> Any:
+    return dense.prepare(weight.T if transposed else weight, lowering=lowering)
 
 
 @op("jaxops::MatrixOperand", padding=aware, layout=layouts.transparent)
@@ -39,8 +59,7 @@ def matrix_operand(x: Any, *, transpose: int = 0, rows_first: int = 0) -> Any:
 
 
 def _transpose(weight: Any) -> Any:
-    swapped = weight.swapaxes(-1, -2)
-    return np.ascontiguousarray(swapped) if isinstance(weight, np.ndarray) else swapped
+    return weight.swapaxes(-1, -2)
 
 
 def _wide_product(a: Any, b: Any) -> Any:
@@ -68,12 +87,13 @@ def gemm(
 ) -> Any:
     if b.ndim != 2:
         raise ValueError(f"B must be a matrix, got shape {list(b.shape)}")
-    if transB and isinstance(b, np.ndarray):
-        b, transB = trace.prepare(_transpose, b), 0
-    b = trace.to_device(b)
     same_type(a, b, c)
-    a, b = (layouts.settled(matrix_operand(x, transpose=flip)) for x, flip in ((a, transA), (b, transB)))
-    product = matmul(a, b) if alpha == 1 else _wide_product(a, b)
+    a = layouts.settled(matrix_operand(a, transpose=transA))
+    if isinstance(b, np.ndarray) and is_float(b.dtype) and a.ndim:
+        product = _dense(a if alpha == 1 else padded(widened(raw(a)), a.shape), b, transposed=bool(transB))
+    else:
+        b = layouts.settled(matrix_operand(trace.to_device(b), transpose=transB))
+        product = matmul(a, b) if alpha == 1 else _wide_product(a, b)
     if c is None or beta == 0:
         return padded(_scaled(raw(product), alpha).astype(a.dtype), product.shape)
     (product, c), sizes = align(product, c)

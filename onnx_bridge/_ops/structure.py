@@ -15,7 +15,7 @@ from onnx_bridge._shapes.families import aware
 from onnx_bridge._shapes.padded import align, on_device, padded, raw, replace, reserve
 from onnx_bridge._shapes.reshape import concatenate, reshape
 from onnx_bridge._shapes.resolve import listed
-from onnx_bridge._shapes.size import Size, size_array
+from onnx_bridge._shapes.size import Size, equal, hint, size_array
 from onnx_bridge._types import HostArray
 
 UNTOUCHED: dict[str, Any] = {"container": True, "layout": layouts.transparent, "padding": aware}
@@ -41,9 +41,19 @@ def transpose(x: Any, *, perm: tuple[int, ...] | None = None) -> Any:
     return layouts.transposed(x, resolve.permutation(x.ndim, perm))
 
 
-@op("Reshape", host_inputs=["shape"], sized_inputs=["shape"], padding=aware)
+@op("Reshape", host_inputs=["shape"], sized_inputs=["shape"], padding=aware, layout=layouts.transparent)
 def reshape_to(x: Any, shape: HostArray, *, allowzero: int = 0) -> Any:
-    return reshape(x, resolve.reshaped(x.shape, listed(shape), allowzero))
+    sizes = resolve.reshaped(x.shape, listed(shape), allowzero)
+    channels_last = isinstance(x, layouts.Transposed) and x.permutation == layouts.from_channels_last(x.ndim)
+    if (
+        channels_last
+        and len(sizes) > 2
+        and all(hint(a) == hint(b) and equal(a, b) for a, b in zip(sizes, x.shape[:2], strict=False))
+    ):
+        # Only the spatial axes change, as when patches become tokens, so the channels can stay last.
+        base = reshape(x.base, [sizes[0], *sizes[2:], sizes[1]])
+        return layouts.transposed(base, layouts.from_channels_last(len(sizes)), preferred=x.preferred)
+    return reshape(layouts.settled(x), sizes)
 
 
 @op("Flatten", padding=aware)

@@ -97,15 +97,16 @@ def _apply(node: Node, inputs: list[Any], values: Values) -> Any:
             inputs[at] = device_value(value)
     if node.subgraphs:
         attributes = {**attributes, "values": values}
-    permutation = None
+    permutation, preferred = None, False
     if op.layout is not layouts.transparent:
         if op.layout is not None and (plan := op.layout(inputs, attributes)) is not None:
+            preferred = op.heavy or any(isinstance(x, layouts.Transposed) and x.preferred for x in inputs)
             inputs, attributes, permutation = plan
         inputs = [layouts.settled(value) for value in inputs]
     results = _call(node, inputs, attributes)
     if permutation is None:
         return results
-    return jax.tree.map(lambda result: layouts.transposed(result, permutation), results)
+    return jax.tree.map(lambda result: layouts.transposed(result, permutation, preferred=preferred), results)
 
 
 def _call(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:

@@ -28,6 +28,7 @@ class Transposed:
 
     base: Any
     permutation: Permutation
+    preferred: bool = False  # whether an operator chose this layout, as opposed to the graph transposing
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -42,11 +43,11 @@ class Transposed:
         return self.base.dtype
 
 
-def transposed(x: Any, permutation: Sequence[int]) -> Any:
+def transposed(x: Any, permutation: Sequence[int], *, preferred: bool = False) -> Any:
     """`x` transposed, without moving anything yet."""
     if isinstance(x, Transposed):
         x, permutation = x.base, [x.permutation[axis] for axis in permutation]
-    return x if list(permutation) == list(range(x.ndim)) else Transposed(x, tuple(permutation))
+    return x if list(permutation) == list(range(x.ndim)) else Transposed(x, tuple(permutation), preferred)
 
 
 def settled(x: Any) -> Any:
@@ -74,7 +75,7 @@ def _elements(x: Any) -> int:
 def _leader(inputs: Sequence[Any]) -> Permutation | None:
     """The permutation of the largest input, if that waits on one and no input has a higher rank."""
     present = [x for x in inputs if x is not None]
-    largest = max(present, key=lambda x: (_elements(x), isinstance(x, Transposed)))
+    largest = max(present, key=lambda x: (_elements(x), x.preferred if isinstance(x, Transposed) else 0.5))
     if isinstance(largest, Transposed) and all(x.ndim <= largest.ndim for x in present):
         return largest.permutation
     return None
@@ -87,6 +88,10 @@ def elementwise(inputs: list[Any], attributes: dict[str, Any]) -> Plan:
     return [_base_of(x, permutation) for x in inputs], attributes, permutation
 
 
+def from_channels_last(ndim: int) -> Permutation:
+    return (0, ndim - 1, *range(1, ndim - 1))
+
+
 def channels_last(*, always: bool = False) -> Rule:
     """The adapter takes `channels_last=True` for a first input, and results, of layout [batch, *spatial, channels].
 
@@ -95,7 +100,7 @@ def channels_last(*, always: bool = False) -> Rule:
 
     def rule(inputs: list[Any], attributes: dict[str, Any]) -> Plan:
         x = inputs[0]
-        permutation = (0, x.ndim - 1, *range(1, x.ndim - 1))
+        permutation = from_channels_last(x.ndim)
         if x.ndim < 3 or not (always or (isinstance(x, Transposed) and x.permutation == permutation)):
             return None
         return [_base_of(x, permutation), *inputs[1:]], {**attributes, "channels_last": True}, permutation

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from jaxops import _dense as dense
 from jaxops._axes import normalize_axis
 from jaxops._quantization import weights
 from jaxops._settings import current_platform
@@ -37,10 +39,15 @@ def _times_weights(
     if not stored[0].size:  # stands for a projection that is left out
         return jnp.zeros((*raw(a).shape[:-1], sizes[1]), dtype)
     if weights.choose_lowering(raw(a).shape, a.dtype, sizes[1], code_bits) == "dequantized":
-        matrix = trace.prepare(expand, *stored, dtype=dtype, **options)
-    else:
-        matrix = expand(*map(trace.to_device, stored), dtype=dtype, **options)
-    return jaxops.matmul(raw(a).astype(dtype), matrix)
+        lowering = dense.choose(raw(a).shape, sizes[1], dtype)
+        matrix = trace.prepare(_expanded, *stored, expand=expand, lowering=lowering, dtype=dtype, **options)
+        return dense.apply(raw(a).astype(dtype), matrix, lowering=lowering)
+    return jaxops.matmul(raw(a).astype(dtype), expand(*map(trace.to_device, stored), dtype=dtype, **options))
+
+
+def _expanded(*stored: Any, expand: Callable[..., Any], lowering: str, **options: Any) -> Any:
+    matrix = expand(*stored, **options)
+    return dense.prepare(matrix if isinstance(matrix, jax.core.Tracer) else np.asarray(matrix), lowering=lowering)
 
 
 @rewrite("com.microsoft::MatMulNBits")

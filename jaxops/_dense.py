@@ -1,0 +1,46 @@
+"""The product of activations and a constant matrix, in the form that the device multiplies fastest.
+
+XLA's CPU kernels cannot keep a weight packed between calls. They read one whose rows are the outputs contiguously,
+which is up to 1.6 times faster for tens of rows, and for a single row they want that weight on the left.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._contraction import accumulator, contraction_operands, matmul
+from jaxops._jit import operator
+from jaxops._lowerings import declare_kind
+from jaxops._settings import current_platform
+
+_KIND = declare_kind("matmul", params=("m", "k", "n", "dtype"), lowerings=("plain", "transposed"))
+
+
+def choose(x_shape: tuple[Any, ...], columns: int, dtype: np.dtype) -> str:
+    rows = math.prod(x_shape[:-1])
+    params = {"m": rows if isinstance(rows, int) else None, "k": x_shape[-1], "n": columns, "dtype": dtype.name}
+    return _KIND.choose(params, _KIND.lowerings, "transposed" if current_platform() == "cpu" else "plain")
+
+
+def prepare(weight: Any, *, lowering: str) -> Any:
+    """From [in, out]. It takes NumPy and JAX arrays."""
+    if weight.dtype in (jnp.float16, jnp.bfloat16) and current_platform() == "cpu":
+        weight = weight.astype(np.float32)  # or it would be widened in every call
+    return weight.T if lowering == "transposed" else weight
+
+
+@operator("lowering")
+def apply(x: Array, prepared: Array, *, lowering: str) -> Array:
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = matmul(rows, prepared) if lowering == "plain" else times_transposed(rows, prepared)
+    return y.reshape(*x.shape[:-1], y.shape[-1]).astype(x.dtype)
+
+
+def times_transposed(rows: Array, matrix: Array) -> Array:
+    """`rows @ matrix.T`."""
+    (rows, matrix), precision = contraction_operands(rows, matrix)
+    options: dict[str, Any] = {"precision": precision, "preferred_element_type": accumulator(rows.dtype)}
+    return jnp.dot(matrix, rows[0], **options)[None] if rows.shape[0] == 1 else jnp.dot(rows, matrix.T, **options)
