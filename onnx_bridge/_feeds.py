@@ -26,6 +26,13 @@ def check_names(feed: Any, types: Mapping[str, ValueType], also: Collection[str]
 
 def checked_value(name: str, declared: ValueType, value: Any, *, narrow: bool = False) -> Any:
     """One input in the form that the evaluator takes. With `narrow`, 32-bit types may stand for 64-bit ones."""
+    if (
+        type(value) is np.ndarray
+        and value.dtype is declared.dtype
+        and value.dtype.kind in "fiub"
+        and declared.fits(value.shape)
+    ):
+        return value  # the usual case, kept short for small models
     if (container := declared.container) is not None:
         if container == "optional":
             return None if value is None else checked_value(name, declared.element, value, narrow=narrow)
@@ -45,11 +52,7 @@ def checked_value(name: str, declared: ValueType, value: Any, *, narrow: bool = 
             value = value.astype(declared.dtype)
         elif not (narrow and _narrows(declared.dtype, value.dtype)):
             raise _mismatch(name, declared, value)
-    shape = declared.shape
-    if shape is not None and (
-        len(shape) != value.ndim
-        or any(type(size) is int and size != got for size, got in zip(shape, value.shape, strict=True))
-    ):
+    if not declared.fits(value.shape):
         raise _mismatch(name, declared, value)
     return Float6Array(value.view(np.uint8), value.dtype) if value.dtype in FLOAT6 else value
 

@@ -90,6 +90,15 @@ class ValueType:
             return self.element.holds_text
         return self.container == "map" or self.dtype == np.dtype(object)
 
+    @functools.cached_property
+    def _fixed(self) -> list[tuple[int, int]]:
+        return [(axis, size) for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is not None and len(shape) != len(self.shape):
+            return False
+        return not self._fixed or all([shape[axis] == size for axis, size in self._fixed])  # noqa: C419  a list is faster
+
     def dimension_name(self, value: str, axis: int) -> str:
         """The name that the file gives to an axis of `value`, or else "value[axis]"."""
         declared = self.shape[axis] if self.shape and axis < len(self.shape) else None

@@ -24,6 +24,8 @@ _TRANSPOSED = declare_kind("conv_transpose", params=PARAMS, lowerings=["direct",
 # Winograd's transforms cost in proportion to the channels, and its larger weights must be read whatever the tiles.
 _WINOGRAD_CHANNELS = 48
 _WINOGRAD_TILES = 48
+_FEW_PLACES = 32  # up to here, XLA's convolution spends its time on setting up
+_PATCH_CHANNELS = 128  # from here on, copying patches costs less than XLA's convolution loses to a matrix product
 
 
 def choose(problem: Problem, *, exact: bool = False) -> str:
@@ -38,14 +40,18 @@ def choose(problem: Problem, *, exact: bool = False) -> str:
 def _cpu_rule(problem: Problem, candidates: Collection[str]) -> str:
     if problem.groups > 1:  # XLA's grouped convolution is up to a hundred times slower than either
         return next(name for name in ("shifted", "matmul", "direct") if name in candidates)
-    if problem.taps == 1:
+    batch = problem.batch if isinstance(problem.batch, int) else 1
+    places = batch * math.prod(problem.window.output_sizes(problem.size))
+    is_tiny = isinstance(places, int) and places <= _FEW_PLACES and problem.taps <= 9
+    if "matmul" in candidates and (problem.taps == 1 or is_tiny or matmul.is_blocked(problem)):
         return "matmul"
-    if len(problem.size) == 2 and min(problem.in_channels, problem.out_channels) >= _WINOGRAD_CHANNELS:
-        batch = problem.batch if isinstance(problem.batch, int) else 1
-        for name in _WINOGRAD:
-            if name in candidates and batch * math.prod(LOWERINGS[name].tiles(problem)) >= _WINOGRAD_TILES:
-                return name
-    return "direct"
+    channels = min(problem.in_channels, problem.out_channels)
+    if len(problem.size) != 2 or channels < _WINOGRAD_CHANNELS:
+        return "direct"
+    for name in _WINOGRAD:
+        if name in candidates and batch * math.prod(LOWERINGS[name].tiles(problem)) >= _WINOGRAD_TILES:
+            return name
+    return "matmul" if channels >= _PATCH_CHANNELS and problem.taps <= 9 else "direct"
 
 
 def choose_transposed(problem: Problem) -> str | None:

@@ -1,9 +1,41 @@
-"""The XLA options that a stage is compiled with."""
+"""The XLA options that a stage is compiled with. They are a workload of kind "compiler", so schedules can choose."""
 
+import functools
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxops._lowerings import declare_kind
 from onnx_bridge._runtime.planner import StagePlan
 
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_WIDE = {"xla_cpu_prefer_vector_width": 512}  # a preference: it changes nothing where vectors are narrower
+_CPU_OPTIONS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "wide_vectors": _WIDE,
+    "eigen_convolutions": {**_WIDE, _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"},
+    "eigen": {**_WIDE, _LIBRARY: ""},
+}
+_KIND = declare_kind("compiler", params=("nodes", "inputs"), lowerings=list(_CPU_OPTIONS))
 
-def compiler_options(plan: StagePlan, jaxpr: Any, device: Any) -> dict[str, Any] | None:
-    return None
+
+def compiler_options(plan: StagePlan, shapes: list[tuple[int, ...]], device: Any) -> dict[str, Any] | None:
+    if device.platform != "cpu":
+        return None
+    name = _KIND.choose(
+        {"nodes": len(plan.nodes), "inputs": list(map(list, shapes[:4]))}, list(_CPU_OPTIONS), "wide_vectors"
+    )
+    return _CPU_OPTIONS[name] if _is_accepted(name) else None
+
+
+@functools.cache
+def _is_accepted(name: str) -> bool:
+    """Options come and go between XLA's releases. Those of the built-in rule are in every release that is supported."""
+    if name in ("default", "wide_vectors"):
+        return True
+    try:
+        jax.jit(lambda x: x).lower(np.float32(0)).compile(_CPU_OPTIONS[name])
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -160,7 +160,7 @@ class Executable:
 
         self.compiled: Any = None
         if traced.out_avals:
-            options = compiler_options(self._plan, jaxpr, self._placement.device)
+            options = compiler_options(self._plan, self.shapes, self._placement.device)
             donated = [3 + at for at, flag in enumerate(donate) if flag]
             jitted = jax.jit(run, donate_argnums=donated, out_shardings=self._placement.whole)
             self.compiled = jitted.lower(self._weights, *types).compile(options)

@@ -24,6 +24,8 @@ def to_numpy(value: Any) -> Any:
 
 def to_owned_numpy(value: Any) -> Any:
     """`value` in writable arrays that nothing else refers to."""
+    if isinstance(value, jax.Array):
+        return np.array(value)
     if isinstance(value, list):
         return value if value and isinstance(value[0], dict) else [to_owned_numpy(each) for each in value]
     value = to_numpy(value)
