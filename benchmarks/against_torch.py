@@ -63,9 +63,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 32])
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.precision == "tf32"
-    print(
-        f"{device_name(find_device(options.device))}, {options.precision}, JAX {jax.__version__}, PyTorch {torch.__version__}"
-    )
+    versions = f"JAX {jax.__version__}, PyTorch {torch.__version__}"
+    print(f"{device_name(find_device(options.device))}, {options.precision}, {versions}")
     for name in options.models:
         for batch in options.batch:
             contest(name, batch, options.device, options.precision)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxops" / "models"
+PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 
 
 def hub_file(repository: str, name: str) -> Path:

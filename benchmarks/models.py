@@ -15,12 +15,11 @@ def speech(length: int) -> dict[str, np.ndarray]:
     return {"input": ids, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}  # no noise
 
 
-PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 WORKLOADS = {
     "minilm 1x16": (lambda _: catalogue.minilm(), catalogue.tokens(1, 16)),
     "minilm 1x128": (lambda _: catalogue.minilm(), catalogue.tokens(1, 128)),
     "minilm 8x128": (lambda _: catalogue.minilm(), catalogue.tokens(8, 128)),
-    "piper 100": (lambda _: catalogue.hub_file(*PIPER), speech(100)),
+    "piper 100": (lambda _: catalogue.hub_file(*catalogue.PIPER), speech(100)),
     "resnet50 1": (lambda feed: catalogue.exported("resnet50", feed), catalogue.pixels(1)),
     "resnet50 8": (lambda feed: catalogue.exported("resnet50", feed), catalogue.pixels(8)),
     "vit 1": (lambda feed: catalogue.exported("vit", feed), catalogue.pixels(1)),

@@ -36,13 +36,9 @@ def start_up(name: str, path: Path, feed: dict) -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 times.append(pool.submit(first_answer, runtime, path, feed, cache).result())
     cold, warm, peer = times
-    print(
-        f"{name}: first answer {cold:.2f} s cold, {warm:.2f} s with a warm cache, {warm / peer:.1f} times ONNX Runtime's"
-    )
+    print(f"{name}: first answer {cold:.2f} s cold, {warm:.2f} s cached, {warm / peer:.1f} times the peer's")
     theirs, ours = measure(name, path, feed, contestants(["cpu"]), {}, rounds=1, tolerance=1e-3, memory=True)
-    print(
-        f"{name}: peak memory {ours.peak_bytes / 2**20:.0f} MiB, {ours.peak_bytes / theirs.peak_bytes:.2f} times ONNX Runtime's"
-    )
+    print(f"{name}: peak {ours.peak_bytes >> 20} MiB, {ours.peak_bytes / theirs.peak_bytes:.2f} times the peer's")
 
 
 def imported(name: str, path: Path, feed: dict) -> None:

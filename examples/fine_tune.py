@@ -51,6 +51,8 @@ images, labels = batch(1000)
 with tempfile.TemporaryDirectory() as folder:
     onnx_bridge.save(MODEL, params, tuned := Path(folder, "tuned.onnx"))
     for name, path in (("before", MODEL), ("after", tuned)):
-        (logits,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(["logits"], {"image": images})
+        (logits,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(
+            ["logits"], {"image": images}
+        )
         print(f"ONNX Runtime, {name}: {np.mean(logits.argmax(1) == labels):.0%} correct")
 print(f"Largest difference from JAX: {np.abs(logits - fn(params, {'image': images})['logits']).max():.1e}")

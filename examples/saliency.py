@@ -21,7 +21,8 @@ def best_logit(image):
 gradients = jax.jit(jax.vmap(jax.grad(best_logit)))(images)
 saliency = np.maximum(np.asarray(gradients * images), 0)[:, 0]
 saliency /= np.quantile(saliency, 0.97, axis=(1, 2), keepdims=True)
-print(f"Images:\n{as_text(images[:, 0])}\n\nGradient times input, which keeps strokes and drops noise:\n{as_text(saliency)}")
+print(f"Images:\n{as_text(images[:, 0])}\n")
+print(f"Gradient times input, which keeps strokes and drops noise:\n{as_text(saliency)}")
 
 if len(sys.argv) > 1:
     picture = np.clip(np.vstack([np.hstack(images[:, 0]), np.hstack(saliency)]), 0, 1)

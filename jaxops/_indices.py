@@ -62,8 +62,12 @@ def normalize_indices(indices: Array, size: Any) -> Array:
     if indices.dtype.itemsize < dtype.itemsize:
         indices = indices.astype(dtype)
     limit = jnp.asarray(size).astype(indices.dtype)
-    counted = jnp.where(indices < 0, indices + limit, indices)
+    counted = _from_the_front(indices, limit)
     return jnp.where((counted >= 0) & (counted < limit), counted.astype(dtype), outside(dtype))
+
+
+def _from_the_front(indices: Array, size: Array) -> Array:
+    return jnp.where(indices < 0, indices + size, indices)
 
 
 def flat_positions(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:

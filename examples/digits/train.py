@@ -42,7 +42,9 @@ def main() -> None:
 
     @jax.jit
     def step(params, state, images, labels):
-        loss, gradient = jax.value_and_grad(lambda p: jaxops.softmax_cross_entropy(fn(p, {"image": images})["logits"], labels))(params)
+        loss, gradient = jax.value_and_grad(
+            lambda p: jaxops.softmax_cross_entropy(fn(p, {"image": images})["logits"], labels)
+        )(params)
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(params, updates), state, loss
 

@@ -128,8 +128,6 @@ def _report(runs: Sequence[Run]) -> None:
         if ratio := run.ratio(result):
             ratios.setdefault(label, []).append(ratio)
     for label, each in ratios.items():
-        say(
-            f"{label}: {statistics.geometric_mean(each):.2f} times ONNX Runtime's time (geometric mean), worst {max(each):.2f}"
-        )
+        say(f"{label}: geometric mean of the ratios {statistics.geometric_mean(each):.2f}, worst {max(each):.2f}")
     if not any(result.checked or result.failure for run in runs for result in run.results):
         say('The answers were not checked, for lack of a peer: `pip install ".[bench]"` adds ONNX Runtime.')

@@ -58,7 +58,8 @@ def tune(
     if rows:
         show_table(["first used at", "built-in rule", "fastest", "times faster"], rows, numbers_from=3)
     say(
-        f"Timed {len(pending)} workloads ({len(trials) - len(pending)} were in the file already); {len(rows)} beat the built-in rule.",
+        f"Timed {len(pending)} workloads ({len(trials) - len(pending)} were in the file already); "
+        f"{len(rows)} beat the built-in rule.",
         f"Use the schedule with --schedule {output}, or InferenceSession(..., schedule={str(output)!r}).",
     )
 

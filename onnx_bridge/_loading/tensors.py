@@ -13,13 +13,13 @@ from onnx_bridge._types import HostArray, numpy_dtype
 
 
 def decode_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
-    """A tensor's values. External data is mapped, not read."""
+    """A tensor's values."""
     dtype, shape = numpy_dtype(tensor.data_type), list(tensor.dims)
     if min(shape, default=0) < 0:
         raise ValueError(f"tensor '{tensor.name}' has a negative size in its shape {shape}")
     check_tensor_size(shape, dtype.itemsize)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        return _map_external(tensor, model_path)
+        return _read_external(tensor, model_path)
     try:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, IndexError, TypeError) as error:
@@ -41,7 +41,7 @@ def decode_sparse(sparse: onnx.SparseTensorProto, model_path: Path | None) -> Ho
     return dense
 
 
-def _map_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
+def _read_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
     subject = f"external data '{location}' of tensor '{tensor.name}'"
@@ -54,11 +54,11 @@ def _map_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArra
         raise ValueError(f"{subject} has {fields.get('length')} bytes at {offset}, but its shape needs {needed}")
     if (size := file.stat().st_size) < offset + needed:
         raise ValueError(f"{subject} is short: the file has {size} bytes, and {offset + needed} are needed")
+    # Read, not mapped: a mapping would hold a file descriptor for each tensor, and change if the file did.
+    data = np.fromfile(file, np.uint8, needed, offset=offset)
     if dtype.bitwidth < 8:
-        return ir.ExternalTensor(file, offset, needed, dtype, shape=ir.Shape(tensor.dims), name=tensor.name).numpy()
-    if not needed:
-        return np.empty(tensor.dims, dtype.numpy())
-    return np.asarray(np.memmap(file, dtype.numpy(), "r", offset, tuple(tensor.dims)))
+        return ir.PackedTensor(data, dtype, shape=ir.Shape(tensor.dims)).numpy()
+    return data.view(dtype.numpy()).reshape(tensor.dims)
 
 
 def _resolve(location: str, model_path: Path, subject: str) -> Path:

@@ -27,7 +27,7 @@ class Environment:
     observer: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
-        self.weights = ResidentWeights(self.model.constants, self.placement.weight)
+        self.weights = ResidentWeights(self.model.constants, self.placement)
         self.varying: set[str] = set()  # dimensions that `warmup` has announced
         self.small_batches = True  # whether batches under 8 have buckets of their own
 

@@ -1,13 +1,16 @@
 """Constants on the device, in the forms that lowerings ask for, each made once."""
 
+import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx_bridge._runtime.placement import Placement
 from onnx_bridge._types import FLOAT6, Float6Array, HostArray
 
 EMBEDDED_ELEMENTS = 32  # smaller constants go into the executable, where XLA can fold them
@@ -39,12 +42,11 @@ class Weights:
 class ResidentWeights(Weights):
     """Keeps a session's constants on the device. Its executables take them as arguments, and so share them."""
 
-    def __init__(self, constants: Mapping[str, HostArray], place: Callable[[HostArray, str, bool], jax.Array]) -> None:
-        """`place(value, name, as_stored)` puts a constant, or a form derived from it, on the device."""
-        self._constants = constants
-        self._names = {id(value): name for name, value in constants.items()}
-        self._place = place
+    def __init__(self, constants: dict[str, HostArray], placement: Placement) -> None:
+        self._constants, self._placement = constants, placement
+        self._names = {id(value): (name, weakref.ref(value)) for name, value in constants.items()}
         self._forms: dict[Any, Any] = {}
+        self._placed: dict[Any, tuple[Any, jax.Array]] = {}
         self._resident: set[int] = set()
         self._lock = threading.RLock()
 
@@ -56,28 +58,52 @@ class ResidentWeights(Weights):
             return super().to_device(value)
         return self._prepare_constants(_unchanged, [value], {})
 
+    def _name(self, value: HostArray) -> str:
+        name, alive = self._names.get(id(value), ("", None))
+        return name if alive is not None and alive() is value else ""
+
     def _prepare_constants(
         self, function: Callable[..., Any], weights: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:
-        names = [None if weight is None else self._names.get(id(weight), "") for weight in weights]
-        if "" in names:  # computed on the host during this trace, so it belongs to this executable alone
-            return super()._prepare_constants(function, weights, options)
-        key = (function, *names, *sorted(options.items()))
         with self._lock:
+            names = [None if weight is None else self._name(weight) for weight in weights]
+            if "" in names:  # computed on the host during this trace, so it belongs to this executable alone
+                return super()._prepare_constants(function, weights, options)
+            key = (function, *names, *sorted(options.items()))
             if key not in self._forms:
                 with jax.ensure_compile_time_eval():
-                    leaves, structure = jax.tree.flatten(function(*weights, **options))
-                    self._forms[key] = structure.unflatten(self._keep(leaves, names[0] or "", function is _unchanged))
+                    keep = functools.partial(self._keep, name=names[0] or "", source=weights[0])
+                    self._forms[key] = jax.tree.map(keep, function(*weights, **options))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, self._forms[key])
 
-    def _keep(self, leaves: Iterable[Any], name: str, as_stored: bool) -> Iterable[Any]:
-        for leaf in leaves:
-            if isinstance(leaf, (np.ndarray, jax.Array)):
-                leaf = np.asarray(leaf)
-                if leaf.size > EMBEDDED_ELEMENTS:
-                    leaf = self._place(leaf, name, as_stored)
-                    self._resident.add(id(leaf))
-            yield leaf
+    def _keep(self, form: Any, *, name: str, source: HostArray) -> Any:
+        if not isinstance(form, (np.ndarray, jax.Array)):
+            return form
+        if (form := np.asarray(form)).size <= EMBEDDED_ELEMENTS:
+            return form
+        # Tied weights, such as an embedding and its transpose, come to the same view of the same memory.
+        view = (form.ctypes.data, form.shape, form.strides, form.dtype)
+        owner, placed = self._placed.get(view, (None, None))
+        if placed is None or owner() is None:
+            placed = self._placement.weight(form, name, form is source)
+            self._placed[view] = weakref.ref(form.base if isinstance(form.base, np.ndarray) else form), placed
+            self._resident.add(id(placed))
+        shares = self._placement.shares_host_memory and not self._placement.is_mesh
+        if shares and name and (same := _seen_through(np.asarray(placed), form, source)) is not None:
+            self._constants[name] = same  # the host's own copy can go
+            self._names[id(same)] = name, weakref.ref(same)
+        return placed
+
+
+def _seen_through(copy: HostArray, form: HostArray, source: HostArray) -> HostArray | None:
+    """`source` as a view of `copy`, if `form`, which it is a copy of, only rearranges the axes of `source`."""
+    if (form.ctypes.data, form.size, form.dtype) != (source.ctypes.data, source.size, source.dtype):
+        return None
+    form_order, source_order = (np.argsort(np.negative(each.strides), kind="stable") for each in (form, source))
+    if not (form.transpose(form_order).flags.c_contiguous and source.transpose(source_order).flags.c_contiguous):
+        return None
+    same = copy.transpose(form_order).reshape(source.transpose(source_order).shape)
+    return same.transpose(np.argsort(source_order)) if np.may_share_memory(same, copy) else None
 
 
 def _unchanged(value: HostArray) -> HostArray:

@@ -15,7 +15,7 @@ from onnx_bridge._graph import Builder, Graph, Model, Node
 from onnx_bridge._runtime.environment import Call, Environment
 from onnx_bridge._runtime.layouts import Transposed
 from onnx_bridge._runtime.program import main_program
-from onnx_bridge._runtime.values import to_numpy
+from onnx_bridge._runtime.values import to_device_array, to_numpy
 from onnx_bridge._session import InferenceSession
 from onnx_bridge._tools.oracle import difference
 from onnx_bridge._tools.timing import interleaved
@@ -81,10 +81,7 @@ def _alone(node: Node, inputs: Sequence[Any]) -> tuple[Model, dict[str, Any]] | 
 def _runner(environment: Environment, feed: Mapping[str, Any]) -> Callable[[], list[Any]]:
     program, placement = main_program(environment), environment.placement
     with jax.enable_x64(True):
-        inputs = {
-            name: placement.put(x, placement.whole) if getattr(x, "dtype", object) != object else x
-            for name, x in feed.items()
-        }
+        inputs = {name: to_device_array(x, placement) for name, x in feed.items()}
 
     def run() -> list[Any]:
         with jax.enable_x64(True):

@@ -11,11 +11,15 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import onnx_bridge
+from tests.harness import onnxruntime_outputs
 
 # These record one particular stream of random numbers, or expect digits that their own graph rounds away.
 UNSCORED = re.compile(
     r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?|test_logsoftmax_small_log_probability.*_expanded(_ver18)?"
 )
+# This one divides by elements that are neither input nor padding: the part of a window that ceil_mode lets hang over
+# the end, with no pads at all. ONNX Runtime and PyTorch leave those out, so ONNX Runtime gives the expected values.
+MISCOUNTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 SHARES = 24  # making the cases takes a while, so they are made on first use, not at collection
 
 
@@ -52,6 +56,8 @@ def test_node_tests(share, request):
         try:
             prepared = onnx_bridge.backend.prepare(case.model, request.config.getoption("--device"))
             for inputs, expected in case.data_sets:
+                if case.name == MISCOUNTED:
+                    expected = onnxruntime_outputs(case.model, {"x": inputs[0]})
                 assert_matches(prepared.run(plain(inputs)), plain(expected), case)
         except Exception as error:
             failures[case.name] = f"{type(error).__name__}: {error}"[:300]

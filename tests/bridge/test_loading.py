@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -11,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import onnx_bridge
 from onnx_bridge import InferenceSession, ModelError, _registry
-from tests.harness import assert_same, check, classifier, onnxruntime_outputs, parse, run
+from tests.harness import assert_same, check, classifier, onnxruntime_outputs, parse, run, with_weights
 
 FEED = {"image": np.ones((1, 3, 4, 4), np.float32)}
 
@@ -244,3 +245,12 @@ def test_a_mutated_model_runs_or_raises_a_bridge_error(seed):
         except onnx_bridge.BridgeError:
             refused += 1
     assert 0 < refused < 40
+
+
+def test_packed_and_empty_external_tensors(tmp_path):
+    codes = np.array([[-8, 7, 1]], ml_dtypes.int4)
+    model = with_weights(
+        parse("g () => (y, empty) { y = Cast <to = 1> (codes) }"), codes=codes, empty=np.zeros((0, 2), np.float32)
+    )
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert_same(run(tmp_path / "m.onnx", {}), [np.float32([[-8, 7, 1]]), np.zeros((0, 2), np.float32)])
