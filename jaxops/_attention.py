@@ -161,6 +161,10 @@ def _attend(
     if lowering == "cudnn":
         return _cudnn_masked(query, key, value, mask, bias, scale, dead_rows), None
     stages = {}
+    if bias is not None and current_platform() == "cpu" and query.size:
+        # A test that never holds, to make this layer's bias its own. XLA would otherwise broadcast a mask that layers
+        # share to the size of the scores, store that, and read it back in each of them.
+        bias = jnp.where(query[(0,) * query.ndim] > jnp.inf, 0, bias)
     scores = stages["product"] = scaled_scores(query, key, scale)
     scores = stages["capped"] = softcap * jnp.tanh(scores / softcap) if softcap else scores
     scores = stages["masked"] = _masked(scores, mask, bias)

@@ -47,7 +47,12 @@ def register_op(
         scope: a `CustomOps` to register it in, instead of for the whole process.
     """
     if function is None:
-        options = {"host": host, "elementwise": elementwise, "host_inputs": host_inputs, "text_outputs": text_outputs}
+        options: dict[str, Any] = {
+            "host": host,
+            "elementwise": elementwise,
+            "host_inputs": host_inputs,
+            "text_outputs": text_outputs,
+        }
         return functools.partial(register_op, name, domain=domain, scope=scope, **options)
     if not callable(function):
         raise InputError(f"register_op needs a function for '{name}', got {type(function).__name__}")

@@ -28,8 +28,8 @@ def checked_value(name: str, declared: ValueType, value: Any, *, narrow: bool = 
     """One input in the form that the evaluator takes. With `narrow`, 32-bit types may stand for 64-bit ones."""
     if (
         type(value) is np.ndarray
-        and value.dtype is declared.dtype
         and value.dtype.kind in "fiub"
+        and value.dtype is declared.dtype
         and declared.fits(value.shape)
     ):
         return value  # the usual case, kept short for small models

@@ -277,7 +277,7 @@ def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
 
 
 def _sizes(name: str, given: Any) -> list[int]:
-    sizes = list(given) if isinstance(given, Iterable) else [None]
+    sizes: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(size, (int, np.integer)) and size >= 0 for size in sizes):
         raise InputError(f"the sizes for {name!r} must be a list of whole numbers, got {given!r}")
     return sorted(set(map(int, sizes)))

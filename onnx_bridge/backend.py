@@ -48,10 +48,10 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Run a single node, at `opset_version=` or else at the newest opset."""
     feed = dict(zip(filter(None, node.input), inputs, strict=True))
-    values = [[onnx.ValueInfoProto(name=name) for name in names if name] for names in (feed, node.output)]
+    fed, results = [[onnx.ValueInfoProto(name=name) for name in names if name] for names in (feed, node.output)]
     version = options.pop("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
     opsets = [onnx.helper.make_opsetid(node.domain, version)]
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", *values), opset_imports=opsets)
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "node", fed, results), opset_imports=opsets)
     return run_model(model, feed, device, **options)
 
 

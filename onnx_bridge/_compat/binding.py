@@ -104,7 +104,7 @@ def _at_address(device_type: str, element_type: Any, shape: Sequence[int], addre
         raise UnsupportedError("JAX cannot adopt a raw device pointer; bind OrtValue.from_dlpack(tensor) instead")
     dtype = _dtype(element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return OrtValue(np.frombuffer(memory, dtype).reshape(shape))
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
 class IOBinding:

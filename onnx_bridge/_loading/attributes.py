@@ -44,7 +44,7 @@ def decode_attribute(attribute: AttributeProto, model_path: Path | None) -> Any:
 
 
 def check_schema(schema: onnx.defs.OpSchema, node: onnx.NodeProto, attributes: Mapping[str, AttributeProto]) -> None:
-    declared = schema.attributes
+    declared: Mapping[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared:
             raise ValueError(f"it has no attribute '{name}' in this opset; it has {', '.join(declared) or 'none'}")

@@ -123,7 +123,8 @@ class Executable:
 
     def _outputs(self, state: Trace, outputs: list[Any], sizes: list[Size]) -> list[Any]:
         """The arrays that the device returns. It records how to build the outputs from those and the sizes."""
-        leaves, self._structure = jax.tree.flatten(outputs)
+        leaves, structure = jax.tree.flatten(outputs)
+        self._structure: Any = structure
         arrays: list[Any] = []
         self._recipes: list[tuple[str, Any, Any]] = []
 

@@ -84,7 +84,7 @@ class ResidentWeights(Weights):
         # Tied weights, such as an embedding and its transpose, come to the same view of the same memory.
         view = (form.ctypes.data, form.shape, form.strides, form.dtype)
         owner, placed = self._placed.get(view, (None, None))
-        if placed is None or owner() is None:
+        if placed is None or owner is None or owner() is None:
             placed = self._placement.weight(form, name, form is source)
             self._placed[view] = weakref.ref(form.base if isinstance(form.base, np.ndarray) else form), placed
             self._resident.add(id(placed))

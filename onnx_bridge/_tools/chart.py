@@ -36,7 +36,7 @@ def draw_chart(runs: Sequence[Run], path: Path) -> None:
             own = [result for its_label, result in timed if its_label == label]
             rows = [workloads.index(each.workload) + (at + 0.5) / len(labels) * 0.6 - 0.3 for each in own]
             middle, low, high = (
-                [1e3 * (getattr(each, f"{name}_seconds") or each.median_seconds) for each in own]
+                [1e3 * (getattr(each, f"{name}_seconds") or each.median_seconds or 0) for each in own]
                 for name in ("median", "low", "high")
             )
             marks.append(axes.scatter(middle, rows, color=f"C{at}", marker="osD^v"[at % 5], zorder=3))

@@ -41,7 +41,8 @@ class Trial:
 def find_trials(session: InferenceSession, feed: Mapping[str, Any]) -> dict[str, Trial]:
     """The workloads that have a choice when the model runs on `feed`, those of the whole model last."""
     trials: dict[str, Trial] = {}
-    whole, seen = session._environment.model, []
+    whole = session._environment.model
+    seen: list[Any] = []
 
     def note(workload: jaxops.Workload) -> None:
         if len(workload.candidates) > 1 and (key := workload_key(workload.kind, workload.params)) not in trials:
