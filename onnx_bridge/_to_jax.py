@@ -14,16 +14,19 @@ from jaxops._jit import call_auto_sharded
 from onnx_bridge._custom import CustomOps
 from onnx_bridge._errors import InputError
 from onnx_bridge._feeds import check_names, checked_value
+from onnx_bridge._graph import Node
 from onnx_bridge._import import Imported
 from onnx_bridge._loading.files import ModelSource, read_model
 from onnx_bridge._passes import optimize
 from onnx_bridge._passes.branch_gradients import guard_branch_gradients
+from onnx_bridge._passes.folding import constant_results
 from onnx_bridge._runtime.evaluator import device_value, evaluate
 from onnx_bridge._runtime.planner import absorbed_trims
 from onnx_bridge._runtime.trace import Trace
 from onnx_bridge._runtime.weights import Weights, narrowed
 from onnx_bridge._shapes.padded import PaddedArray, on_device
 from onnx_bridge._shapes.size import Size, resolved
+from onnx_bridge._steering import steering_values
 from onnx_bridge._trainable import trainable_weights
 
 
@@ -55,6 +58,8 @@ def to_jax(
     for name, value in static_inputs.items():
         if (declared := (imported.inputs | imported.defaults).get(name)) is None:
             raise InputError(f"static_inputs names {name!r}, but the model's inputs are {list(imported.inputs)}")
+        if declared.container is not None:
+            raise InputError(f"static_inputs takes tensors, but {name!r} is {declared}; give it to the function")
         constants[name] = np.array(checked_value(name, declared, value, narrow=True), declared.dtype)
     _check_capacities(imported, capacities)
     weights = {name: constants.pop(name) for name in _chosen_weights(imported, trainable, static_inputs)}
@@ -65,9 +70,15 @@ def to_jax(
     optimize(imported.model)
     guard_branch_gradients(imported.model)
     absorbed = [node for each in graph.walk() for node in absorbed_trims(each)]
+    shaping, steering = steering_values(graph), steering_values(graph, control=True)
+    unrolled = [node for node in graph.all_nodes() if any(shaping.intersection(body.inputs) for body in node.subgraphs)]
+
+    def fold(node: Node, values: Mapping[str, Any]) -> Sequence[Any] | None:
+        # What follows from the inputs' shapes alone would otherwise become a tracer, which no shape can use.
+        return None if steering.isdisjoint(node.outputs) else constant_results(node, values)
 
     def forward(arguments: tuple[dict[str, Any], Array | None]) -> dict[str, Any]:
-        state = Trace(Weights(), arguments[1], capacities=capacities, absorbed=absorbed)
+        state = Trace(Weights(), arguments[1], capacities=capacities, absorbed=absorbed, unrolled=unrolled, fold=fold)
         with state.active(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             values = ChainMap(dict(arguments[0]), constants)
             evaluate(graph.nodes, values)

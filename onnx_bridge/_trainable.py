@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx_bridge._graph import Model, Node
-from onnx_bridge._shapes.host import HOST_KINDS, SHAPE_READERS
+from onnx_bridge._steering import steering_values
 
 _PASSING = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -20,22 +20,22 @@ def trainable_weights(model: Model, stored: Collection[str]) -> list[str]:
     nodes = model.graph.all_nodes()
     producers = {name: node for node in nodes for name in node.outputs}
 
-    def reaching(names: list[str], through: Collection[str]) -> set[str]:
+    def reaching(names: list[str]) -> set[str]:
         found: set[str] = set()
         while names:
             if (name := names.pop()) not in found:
                 found.add(name)
-                if (node := producers.get(name)) and node.kind in through:
-                    names += node.inputs[:1] if node.kind in _PASSING else node.inputs
+                if (node := producers.get(name)) and node.kind in _PASSING:
+                    names += node.inputs[:1]
         return found
 
     def is_layer(node: Node) -> bool:
         biased = node.kind == "Add" and any(name in producers and producers[name].op.heavy for name in node.inputs)
         return biased or node.op.heavy or node.kind == "PRelu" or "Normalization" in node.kind
 
-    steering = reaching([name for n in nodes for name in n.inputs_among(n.op.host_inputs)], HOST_KINDS - SHAPE_READERS)
-    frozen = reaching([name for node in nodes for name in node.inputs_among(node.op.frozen_inputs)], _PASSING)
-    in_layers = reaching([name for node in filter(is_layer, nodes) for name in node.inputs], _PASSING)
+    steering = steering_values(model.graph)
+    frozen = reaching([name for node in nodes for name in node.inputs_among(node.op.frozen_inputs)])
+    in_layers = reaching([name for node in filter(is_layer, nodes) for name in node.inputs])
     with_gradient = {name for node in nodes if node.op.differentiable for name in node.inputs}
     with_gradient.update(name for graph in model.graph.walk() for name in graph.outputs)
 

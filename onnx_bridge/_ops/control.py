@@ -1,7 +1,7 @@
 """If and Loop inside a trace. Where shapes do not allow `lax` control flow, the host drives them instead."""
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from onnx_bridge._runtime.trace import NeedsCut
 from onnx_bridge._shapes.families import aware
 from onnx_bridge._shapes.padded import on_device, padded, raw, refit, reserve
 from onnx_bridge._shapes.reshape import concatenate
-from onnx_bridge._shapes.size import Size, SizeArray, equal, hint, maximum
+from onnx_bridge._shapes.size import Size, SizeArray, ancestors, equal, hint, maximum
 
 _CONTROL: dict[str, Any] = {"container": True, "layout": layouts.transparent, "padding": aware}
 _MOST_UNROLLED = 1024
@@ -53,6 +53,14 @@ class _Form:
         ):
             raise _Mismatch(f"({self._described}) against ({other._described})")
         return [refit(x, capacities) for x, (_, capacities, _) in zip(other.arrays, self._types, strict=True)]
+
+
+def _refuse_inner_sizes(results: Sequence[Any], outer: Collection[int]) -> None:
+    """A size that the device finds inside a `lax` branch or loop cannot leave it. `outer` has those found before."""
+    sources = trace.current().sources
+    for size in ancestors(size for leaf in jax.tree.leaves(list(results)) for size in leaf.shape):
+        if size.index in sources and size.index not in outer:
+            raise InputError(f"the size of a result is computed inside it, at {sources[size.index].origin}")
 
 
 def _run(graph: Graph, inputs: Sequence[Any], values: Values) -> list[Any]:
@@ -98,12 +106,15 @@ def _compiled(attempt: Callable[[], Any], what: str, otherwise: Callable[[], Any
 def if_(condition: Any, *, then_branch: Graph, else_branch: Graph, values: Values) -> tuple[Any, ...]:
     if (known := _known(condition)) is not None:
         return tuple(_run(then_branch if known else else_branch, [], values))
-    state, forms = trace.current(), []  # type: ignore[var-annotated]
+    state = trace.current()
+    forms: list[_Form] = []
+    outer = set(state.sources)
 
     def branch(graph: Graph) -> Callable[[Array], Any]:
         def run(fault: Array) -> Any:
             with state.scope(fault):
                 results = _run(graph, [], values)
+                _refuse_inner_sizes(results, outer)
                 forms.append(_Form(results))
                 return forms[0].conform(results), state.fault
 
@@ -124,6 +135,7 @@ class _Iteration:
         self._body, self._values, self._obeys, self._count = body, values, obeys, len(carried)
         self.carried = _Form(carried)
         self.rows: _Form
+        self._outer = set(trace.current().sources)
 
     def start(self, going: Any) -> Any:
         return (
@@ -136,6 +148,7 @@ class _Iteration:
         (going, arrays, fault), state = loop_state, trace.current()
         with state.scope(fault, number):
             more, *results = _run(self._body, [number, np.array(True), *self.carried.restore(arrays)], self._values)
+            _refuse_inner_sizes(results[self._count :], self._outer)
             self.rows = _Form(results[self._count :])
             going = _scalar(more) if self._obeys else going
             return (going, self.carried.conform(results[: self._count]), state.fault), self.rows.arrays
@@ -155,7 +168,7 @@ class _Iteration:
     def scan(self, trips: Any, capacity: int, going: Any) -> tuple[Any, ...]:
         """Run `capacity` iterations, skipping those after the loop has ended. Reverse mode works through this."""
         state = trace.current()
-        if not self._obeys and isinstance(trips, int):
+        if not self._obeys and not isinstance(trips, (Size, Array)):
             (_, arrays, state.fault), rows = lax.scan(self, self.start(going), jnp.arange(capacity))
             return (*self.carried.restore(arrays), *self._stacked(rows, trips))
         bound = trips if isinstance(trips, Array) else on_device(trips, int)
@@ -183,9 +196,13 @@ def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Graph, v
     node, trips, obeys = state.node, _known(limit), not never_exits(state.node, values)
     names = (node.origin.name, *node.outputs)
     given = next((state.capacities[name] for name in names if state.capacities and name in state.capacities), None)
+    if jax.export.is_symbolic_dim(trips) and (obeys or given is not None):
+        trips = None
 
     def attempt() -> tuple[Any, ...]:
         iteration = _Iteration(body, carried, values, obeys)
+        if jax.export.is_symbolic_dim(trips):
+            return iteration.scan(trips, maximum(trips, 0), condition)
         if trips is not None and state.trips * hint(trips) <= _limits.INLINE_TRIPS and given is None:
             count, capacity = reserve(maximum(trips, 0))
             outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)
@@ -220,6 +237,9 @@ def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Graph, v
         return (*current, *(concatenate(rows, 0) for rows in zip(*collected, strict=True)))
 
     can_unroll = isinstance(trips, int) and not obeys and trips <= _MOST_UNROLLED
+    can_unroll = can_unroll and (trips > 0 or not any(node.outputs[len(carried) :]))  # no row, so no shape for one
+    if can_unroll and given is None and node in state.unrolled:
+        return unrolled()
     return _compiled(attempt, "its carried values", unrolled if can_unroll else None)
 
 

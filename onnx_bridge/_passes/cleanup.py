@@ -22,7 +22,7 @@ def drop_unused(model: Model) -> None:
 
 
 def merge_duplicates(model: Model) -> None:
-    """Merge equal small constants, and nodes that compute the same. Random and users' nodes are left alone."""
+    """Merge equal small constants, and nodes that compute the same. Random and host nodes are left alone."""
     names: dict[str, str] = {}
     seen: dict[Any, Any] = {}
     for name, value in model.constants.items():

@@ -1,7 +1,7 @@
 """Computing, once, whatever depends on constants alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,13 +40,12 @@ def fold_constants(model: Model, *, compile_constants: bool) -> None:
                 continue
             for subgraph in node.subgraphs:
                 fold(subgraph)
-            if (results := _value_of(node, model, compile_constants)) is None:
+            if (results := constant_results(node, model.constants, compile_constants=compile_constants)) is None:
                 graph.nodes.append(node)
             else:
                 model.constants.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
 
-    with jax.enable_x64(True):
-        fold(model.graph)
+    fold(model.graph)
 
 
 def _inlined(node: Node, branch: Graph) -> list[Node]:
@@ -54,11 +53,14 @@ def _inlined(node: Node, branch: Graph) -> list[Node]:
     return branch.nodes + [Node(OPERATORS["Identity"][-1], [inner], [outer], {}, node.origin) for inner, outer in pairs]
 
 
-def _value_of(node: Node, model: Model, compile_constants: bool) -> Sequence[Any] | None:
+def constant_results(node: Node, values: Mapping[str, Any], *, compile_constants: bool = True) -> Sequence[Any] | None:
+    """The node's results as NumPy arrays, if `values` has its inputs as such and it can be computed once for all."""
     op = node.op
-    if op.random or op.on_host or node.subgraphs or not all(name in model.constants for name in node.inputs if name):
+    if op.random or op.on_host or node.subgraphs:
         return None
-    inputs = [model.constants[name] if name else None for name in node.inputs]
+    if not all(isinstance(values.get(name), np.ndarray) for name in node.inputs if name):
+        return None
+    inputs: list[Any] = [values[name] if name else None for name in node.inputs]
     limit = sum(x.size for x in inputs if x is not None) + FOLDED_GROWTH
     try:
         if node.kind in (*SHAPE_READERS, "Identity"):
@@ -66,7 +68,8 @@ def _value_of(node: Node, model: Model, compile_constants: bool) -> Sequence[Any
         elif (results := run_on_host(node, inputs, limit)) is NotImplemented:
             if not compile_constants or op.container or any(x is not None and x.dtype == object for x in inputs):
                 return None
-            results = _compiled_value(node, inputs, limit)
+            with jax.enable_x64(True):
+                results = _compiled_value(node, inputs, limit)
     except (BridgeError, NeedsCut, ValueError, TypeError, IndexError, ArithmeticError):
         return None
     results = results if isinstance(results, tuple) else (results,)

@@ -82,6 +82,8 @@ def _apply(node: Node, inputs: list[Any], values: Values) -> Any:
     op, attributes = node.op, node.attributes
     if (results := run_on_host(node, inputs)) is not NotImplemented:
         return results
+    if (fold := trace.current().fold) is not None and (results := fold(node, values)) is not None:
+        return tuple(results)
     if op.on_host:
         if not all(_is_plain_host(value) for value in inputs):
             raise InputError(

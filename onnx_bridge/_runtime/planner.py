@@ -15,7 +15,7 @@ import onnx
 from onnx_bridge._graph import Graph, Model, Node
 from onnx_bridge._shapes.host import HOST_KINDS, PREDICATES, SHAPE_READERS, SHRINKING
 
-_SEQUENCE_EDITS = ("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength")
+_SEQUENCE_EDITS = ("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "jaxops::AsSequence")
 _NUMERIC_RESULTS = (
     "Equal",
     "Shape",
@@ -137,6 +137,8 @@ class Plan:
         """Whether following a demand back through `node` reads back no more than its result would be."""
         if node.kind in SHRINKING:
             return node.inputs[0] in self._small or node.inputs[0] in self._model.constants
+        if node.kind == "Cast" and node.attributes["to"] in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+            return True  # an integer behind it can stay open, where the float would key compilations
         if node.kind in ("Cast", "CastLike", *PREDICATES):  # behind these lie floats, which would key compilations
             return all(map(self._is_cheap, _operands(node)))
         return node.kind in HOST_KINDS
@@ -220,6 +222,11 @@ class Plan:
                     pending.append((each, True))
         made = {name for node in nodes for name in node.outputs}
         read_back = {name for node in nodes if node in self._forced for name in self._demands[node]}
+        for node in nodes:
+            if not read_back.isdisjoint(node.outputs):  # it does not run again, so its other results are inputs too
+                used = [name for name in node.outputs if {(name, False), (name, True)} & seen]
+                inputs.update({name: name in read_back or (name, True) in seen for name in used})
+                read_back.update(used)
         inputs = {name: host for name, host in sorted(inputs.items()) if name not in made or name in read_back}
         return StagePlan(
             tuple(sorted((node for node in nodes if not read_back & {*node.outputs}), key=self._order.__getitem__)),

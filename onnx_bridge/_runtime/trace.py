@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -45,6 +45,8 @@ class Trace:
     per_octave: int = 1
     capacities: Mapping[str, int] | None = None  # set under to_jax, where the graph cannot be cut
     absorbed: Collection[Node] = ()  # the Trims whose size a scatter absorbs, so that they need no capacity
+    unrolled: Collection[Node] = ()  # the Loops in which shapes depend on the iteration
+    fold: Callable[[Node, Mapping[str, Any]], Sequence[Any] | None] | None = None  # may give a node's results at once
     observer: Callable[[Node, tuple[Any, ...]], None] | None = None  # sees each node's inputs before it runs
 
     def __post_init__(self) -> None:

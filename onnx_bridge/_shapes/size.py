@@ -239,7 +239,7 @@ def equal(a: Any, b: Any) -> bool:
             return False
         sizes[0].tape.guard(a == b, True)
         return True
-    if not a == b:
+    if a != b:
         return False
     sizes[-1].alias = a if sizes[-1] is b else b
     return True
