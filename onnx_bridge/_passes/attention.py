@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import onnx
 
 from onnx_bridge._graph import Builder, Model, Node
 from onnx_bridge._ops.attention.recognised import Original
 from onnx_bridge._passes.index import Index, replace_nodes
 from onnx_bridge._passes.scalars import either_order, scalar, scaling
+from onnx_bridge._types import numpy_dtype
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -24,9 +26,12 @@ class _Trail:
     name: str
     nodes: list[Node] = dataclasses.field(default_factory=list)  # in the order in which they run
     scale: float = 1.0
+    casts: list[np.dtype] = dataclasses.field(default_factory=list)
 
     def next(self, *kinds: str) -> Node | None:
-        return self.index.private_producer(self.name, *kinds)
+        """The node that makes the value, if only the nodes walked so far use it."""
+        users = set(self.index.users(self.name))
+        return self.index.producer(self.name, *kinds) if len(users) == 1 or users <= set(self.nodes) else None
 
     def take(self, node: Node, name: str) -> None:
         self.nodes.insert(0, node)
@@ -38,28 +43,31 @@ class _Trail:
             self.scale *= found[1]
         return self
 
-    def take_cast(self, *types: int) -> bool:
-        if (node := self.next("Cast")) is None or node.attributes["to"] not in types:
-            return False
-        self.take(node, node.inputs[0])
-        return True
+    def take_casts(self) -> "_Trail":
+        while (node := self.next("Cast")) and node.attributes["to"] in _FLOATS:
+            self.take(node, node.inputs[0])
+            self.casts.append(numpy_dtype(node.attributes["to"]))
+        return self
+
+    def take_product(self) -> Node | None:
+        """Step over what only scales and casts the scores, and return the MatMul that makes them."""
+        return self.take_casts().take_scales().take_casts().next("MatMul")
 
 
 def _attention(index: Index, b: Builder, node: Node) -> str | None:
     if node.kind != "MatMul":
         return None
     trail = _Trail(index, node.inputs[0], [node])
-    narrowed = trail.take_cast(*_FLOATS)
-    clears_nan = _take_nan_guard(trail)
-    if (softmax := index.producer(trail.name, "Softmax") if clears_nan else trail.next("Softmax")) is None:
+    clears_nan = _take_nan_guard(trail.take_casts())
+    cleared = "" if clears_nan else _take_clearing(trail)
+    if (softmax := trail.take_casts().next("Softmax")) is None:
         return None
     trail.take(softmax, softmax.inputs[0])
-    narrowed |= trail.take_cast(onnx.TensorProto.FLOAT)
-    bias = _take_bias(trail)
-    if (product := trail.take_scales().next("MatMul")) is None:
+    bias = _take_bias(trail.take_casts())
+    if (product := trail.take_product()) is None:
         return None
     query, key_t = (_Trail(index, name).take_scales() for name in product.inputs)
-    inputs = [query.name, key_t.name, node.inputs[1], bias]
+    inputs = [query.name, key_t.name, node.inputs[1], bias, cleared]
     key, folded = _before_transposing(index, key_t.name)
     default_axis = next(each.default for each in softmax.op.parameters if each.name == "axis")
     return b.add(
@@ -71,7 +79,7 @@ def _attention(index: Index, b: Builder, node: Node) -> str | None:
         *_before_repeating(index, node.inputs[1]),
         scale=trail.scale * query.scale * key_t.scale,
         axis=softmax.attributes.get("axis", default_axis),
-        widest=4 if narrowed else 8,
+        casts=tuple(trail.casts),
         clears_nan=clears_nan,
         original=Original(b.model, [*query.nodes, *key_t.nodes, product, *trail.nodes], inputs),
     )
@@ -90,10 +98,26 @@ def _take_nan_guard(trail: _Trail) -> bool:
     return True
 
 
+def _take_clearing(trail: _Trail) -> str:
+    """Step over `Where(condition, 0, p)`, which is how the standard's expansion clears rows. Returns the condition."""
+    if (choice := trail.next("Where")) is None:
+        return ""
+    condition, zero, weights = choice.inputs
+    typed = trail.index.producer(zero, "CastLike")
+    if scalar(trail.index, typed.inputs[0] if typed else zero) != 0 or (typed and typed.inputs[1] != weights):
+        return ""
+    if typed and set(trail.index.users(zero)) != {choice}:
+        return ""
+    trail.take(choice, weights)
+    if typed:
+        trail.take(typed, weights)
+    return condition
+
+
 def _take_bias(trail: _Trail) -> str:
     addition = trail.next("Add")
     for scores, bias in either_order(addition):
-        if addition and scores != bias and _Trail(trail.index, scores).take_scales().next("MatMul"):
+        if addition and scores != bias and _Trail(trail.index, scores).take_product():
             trail.take(addition, scores)
             return bias
     return ""

@@ -8,7 +8,7 @@ import onnx_bridge
 from onnx_bridge._import import Imported
 from onnx_bridge._loading.files import read_model
 from onnx_bridge._passes import optimize
-from tests.harness import assert_same, onnxruntime_outputs, parse, run, run_padded, with_constants
+from tests.harness import assert_same, check_gradient, onnxruntime_outputs, parse, run, run_padded, with_constants
 
 RNG = np.random.default_rng(0)
 
@@ -128,6 +128,47 @@ def test_attention_broadcasts_as_the_graph_does(shapes, axis, vary):
     model, feed = graph(attention(axis), feed, SCALES)
     assert kinds(model) == ["jaxops::Attention"]
     assert_unchanged(model, feed, vary)
+
+
+CLEARED = """s = MatMul(q, k) t = Cast <to = 1> (s) e = Add(t, m) p = Softmax(e) u = Cast <to = 1> (p)
+    z = CastLike(zero, u) dead = Greater(r, zero) w = Where(dead, z, u) y = MatMul(w, v)"""
+
+
+def cleared_attention(picks):
+    feed = {"q": normal(3, 2, 4, 6), "k": normal(3, 2, 6, 5), "v": normal(3, 2, 5, 2), "m": normal(4, 5), "r": picks}
+    return graph(CLEARED, feed, SCALES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "vary"), [((3, 1, 4, 1), ["q0", "q2", "r2", "k3"]), ((2, 1, 1, 1, 1), []), ((4, 5), ["r1"])]
+)
+def test_attention_with_cleared_weights(shape, vary):
+    model, feed = cleared_attention(np.resize(np.float32([1, -1, -1]), shape))
+    assert kinds(model) == ["Greater", "jaxops::Attention"]
+    assert_unchanged(model, feed, vary)
+
+
+def test_a_masked_row_that_is_cleared_has_gradients():
+    model, feed = cleared_attention(np.float32([[1], [-1], [-1], [-1]]))
+    feed["m"][0] = -np.inf
+    assert_unchanged(model, feed)
+    check_gradient(model, feed, ["q", "k", "v"])
+
+
+def test_half_precision_attention_is_rounded_once():
+    model = parse("""g (float16[8, 6] q, float16[6, 5] k, float16[5, 9] v) => (y) {
+        s = MatMul(q, k) t = Cast <to = 10> (s) p = Softmax(t) w = Cast <to = 10> (p) y = MatMul(w, v) }""")
+    feed = {"q": normal(8, 6), "k": normal(6, 5), "v": normal(5, 9)}
+    feed = {name: x.astype(np.float16) for name, x in feed.items()}
+    q, k, v = (x.astype(np.float64) for x in feed.values())
+    weights = np.exp(q @ k)
+    assert_same(run(model, feed), [(weights / weights.sum(1, keepdims=True) @ v).astype(np.float16)], 1e-3, 1e-6)
+
+
+def test_a_cast_that_narrows_the_scores_still_rounds_them():
+    body = "s = MatMul(q, k) h = Cast <to = 10> (s) t = Cast <to = 1> (h) p = Softmax(t) y = MatMul(p, v)"
+    feed = {"q": np.float32([[1]]), "k": np.float32([[2048, 2048.75]]), "v": np.float32([[0], [1]])}
+    assert_same(run(*graph(body, feed)), [np.float32([[0.5]])])
 
 
 GROUPED = """ku = Unsqueeze(keys, axis) ke = Expand(ku, wide) kr = Reshape(ke, heads)

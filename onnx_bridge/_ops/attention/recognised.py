@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+import jaxops
 from jaxops._normalization import widened
 from onnx_bridge._graph import Model, Node
 from onnx_bridge._ops.attention.heads import attend, permuted, with_rank, with_unit_axes
 from onnx_bridge._registry import op
 from onnx_bridge._runtime.evaluator import evaluate
-from onnx_bridge._shapes.families import aware
+from onnx_bridge._shapes.families import aware, elementwise
 from onnx_bridge._shapes.padded import align, is_padded, padded, raw
 from onnx_bridge._shapes.size import Size, equal, resolved
 
@@ -73,11 +75,13 @@ def _groups(repeated: Any, single: Any, expanded: Any) -> Any:
     return None
 
 
-def _is_attention(query: Any, key_t: Any, value: Any, bias: Any, axis: int, widest: int) -> bool:
+def _is_attention(query: Any, key_t: Any, value: Any, bias: Any, axis: int, casts: tuple[np.dtype, ...]) -> bool:
     operands = [x for x in (query, key_t, value, bias) if x is not None]
     if min(x.ndim for x in operands[:3]) < 2 or len({x.dtype for x in operands}) > 1:
         return False
-    if not jnp.issubdtype(query.dtype, jnp.floating) or query.dtype.itemsize > widest:
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        return False
+    if any(each != query.dtype and each.itemsize <= query.dtype.itemsize for each in casts):
         return False
     if axis not in (-1, max(x.ndim for x in (query, key_t, bias) if x is not None) - 1):
         return False
@@ -91,12 +95,21 @@ def _is_attention(query: Any, key_t: Any, value: Any, bias: Any, axis: int, wide
     )
 
 
+def _picks_rows(condition: Any, query: Any) -> bool:
+    return condition.dtype == bool and all(map(_broadcasts, condition.shape[::-1], (1, query.shape[-2])))
+
+
+def _zeroed(condition: Any, x: Any) -> Any:
+    return elementwise(lambda rows, x: jaxops.where(rows, jnp.zeros((), x.dtype), x), condition, x)
+
+
 @op("jaxops::Attention", padding=aware, heavy=True)
 def attention(
     query: Any,
     key_t: Any,
     value: Any,
     bias: Any,
+    cleared: Any,
     key: Any,
     key_folded: Any,
     key_single: Any,
@@ -106,18 +119,23 @@ def attention(
     *,
     scale: float,
     axis: int,
-    widest: int,
+    casts: tuple[np.dtype, ...],
     clears_nan: bool,
     original: Original,
 ) -> Any:
     """`softmax(query @ key_t * scale + bias, axis) @ value`, with MatMul's broadcasting.
 
+    The weights are zero where `cleared` is true. `casts` are the types that the scores and weights pass through.
+
     The other inputs are optional steps on the way to `key_t` and `value`. Where their shapes prove that those steps
     only transposed and repeated, the earliest is read instead, and XLA drops the rest as unused.
-    `widest` is the most bytes that an element may have: the graph's softmax may be in a narrower type.
     """
-    if not _is_attention(query, key_t, value, bias, axis, widest):
-        return original(query, key_t, value, bias)
+    if not _is_attention(query, key_t, value, bias, axis, casts) or not (
+        cleared is None or _picks_rows(cleared, query)
+    ):
+        return original(query, key_t, value, bias, cleared)
+    if cleared is not None and bias is not None:  # a row of -inf would put NaN in the gradients
+        bias = _zeroed(cleared, bias)
     if key is None or (key_folded is not None and not _only_swaps(key, key_folded, key_t)):
         key, key_single = _swapped(key_t), None
     rank = max(x.ndim for x in (query, key, value, bias) if x is not None)
@@ -134,7 +152,8 @@ def attention(
             None if x is None else with_unit_axes(with_rank(x, rank), rank - 2) for x in (query, key, value, bias)
         ]
     y, _ = attend(*operands[:3], bias=operands[3], scale=scale, dead_rows="clear" if clears_nan else "nan")
-    return y if has_heads else _without_axis(y, rank - 2)
+    y = y if has_heads else _without_axis(y, rank - 2)
+    return y if cleared is None else _zeroed(cleared, y)
 
 
 def _count(groups: Any) -> int | None:
