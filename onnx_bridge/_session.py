@@ -19,7 +19,7 @@ from onnx_bridge._compat.binding import IOBinding, OrtValue, unwrapped
 from onnx_bridge._compat.options import ModelMetadata, NodeArg, RunOptions, SessionOptions
 from onnx_bridge._compat.providers import device_for, providers_of
 from onnx_bridge._custom import CustomOps
-from onnx_bridge._errors import ExecutionError, InputError
+from onnx_bridge._errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._explain import describe_steps, step_lines
 from onnx_bridge._feeds import check_names, checked_value, widened
 from onnx_bridge._import import Imported
@@ -70,6 +70,7 @@ class InferenceSession:
         batch_axis: str | None = None,
         weight_sharding: Mapping[str, PartitionSpec] | None = None,
         disabled_optimizers: Any = None,
+        enable_fallback: Any = None,
     ) -> None:
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
@@ -151,6 +152,25 @@ class InferenceSession:
         with jax.enable_x64(True):
             call = Call(run_options, frozenset(donate), check_indices)
             return self._run(output_names, input_feed, call, lambda x: to_device_array(x, placement))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run on another thread, and then call `callback(outputs, user_data, error)`. The error is "" if all went well."""
+
+        def work() -> None:
+            try:
+                outputs, error = self.run(output_names, input_feed, run_options), ""
+            except BridgeError as refusal:
+                outputs, error = [], str(refusal)
+            callback(outputs, user_data, error)
+
+        threading.Thread(target=work).start()
 
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], call: Call, finish: Callable[[Any], Any]
@@ -239,6 +259,11 @@ class InferenceSession:
         return {first: {"device_id": str(self._environment.placement.device.id)} if others else {}} | {
             name: {} for name in others
         }
+
+    # Private in ONNX Runtime too, but well-known clients read them.
+    _providers = property(get_providers)
+    _provider_options = property(get_provider_options)
+    _sess_options = property(get_session_options)
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
         """Move to another device. Everything is compiled again."""

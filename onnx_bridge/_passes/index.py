@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from onnx_bridge._errors import ModelError
 from onnx_bridge._graph import Builder, Graph, Model, Node
 from onnx_bridge._passes.cleanup import drop_unused, merge_duplicates
 from onnx_bridge._types import HostArray
@@ -54,7 +55,11 @@ def replace_nodes(model: Model, rule: Callable[[Index, Builder, Node], str | Seq
         index, nodes = Index(model, graph), []
         for node in graph.nodes:
             builder = Builder(model, node.origin)
-            if (results := rule(index, builder, node)) is None:
+            try:
+                results = rule(index, builder, node)
+            except (ValueError, TypeError, LookupError) as error:
+                raise ModelError(f"{node.origin} or a node that feeds it is malformed: {error}") from error
+            if results is None:
                 nodes.append(node)
                 continue
             for output, result in zip(node.outputs, [results] if isinstance(results, str) else results, strict=False):

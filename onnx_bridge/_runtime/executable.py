@@ -164,7 +164,12 @@ class Executable:
             options = compiler_options(self._plan, self.shapes, self._placement.device)
             donated = [3 + at for at, flag in enumerate(donate) if flag]
             jitted = jax.jit(run, donate_argnums=donated, out_shardings=self._placement.whole)
-            self.compiled = jitted.lower(self._weights, *types).compile(options)
+            try:
+                self.compiled = jitted.lower(self._weights, *types).compile(options)
+                self._placement.check_memory(self.compiled)
+            except Exception as error:  # JAX refuses some types and sizes only while lowering
+                last = self._plan.nodes[-1].origin
+                raise ExecutionError(f"cannot compile the stage that ends with {last}: {error}") from error
 
     def bind(self, numbers: Sequence[int]) -> "Binding | None":
         """The host shape pass: this executable for a call with these numbers, or None if a guard fails."""

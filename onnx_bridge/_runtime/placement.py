@@ -1,5 +1,6 @@
 """Where a session's arrays live: on one device, or across a mesh."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,6 +54,15 @@ class Placement:
 
     def weight(self, value: HostArray, name: str, as_stored: bool) -> jax.Array:
         return jax.device_put(value, self.whole)
+
+    def check_memory(self, compiled: Any) -> None:
+        """An accelerator refuses an allocation that is too large, but the host would grant it and then be killed."""
+        if self.shares_host_memory and hasattr(os, "sysconf") and (needs := compiled.memory_analysis()) is not None:
+            needed = needs.temp_size_in_bytes + needs.output_size_in_bytes
+            if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+                raise MemoryError(
+                    f"it needs {needed >> 30} GiB, beyond the limit of this machine's {present >> 30} GiB"
+                )
 
     def adopt(self, value: Any) -> Any:
         """A caller's input, on the right device, and safe from what the caller does while the device is at work."""

@@ -1,5 +1,7 @@
 """Programs written for ONNX Runtime see the same things here."""
 
+import queue
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -102,6 +104,14 @@ def test_providers_are_taken_in_order_with_a_warning(model):
     session.set_providers(["CPUExecutionProvider"], [{"device_id": 1}])
     (y,) = session.run_on_device(["y"], {"x": X, "s": []})
     assert [device.id for device in y.devices()] == [1]
+
+
+def test_run_async(model):
+    session, calls = onnx_bridge.InferenceSession(model), queue.Queue()
+    for feed in ({"x": X, "s": []}, {}):
+        session.run_async(["y"], feed, lambda *given: calls.put(given), "mine")
+        outputs, user_data, error = calls.get(timeout=60)
+        assert (len(outputs), user_data, "lacks" in error) == (bool(feed), "mine", not feed)
 
 
 def test_set_seed_makes_runs_repeat():
