@@ -28,6 +28,7 @@ def steering_values(graph: Graph, *, control: bool = False) -> set[str]:
             pending += [each for branch in node.subgraphs for each in branch.outputs[at : at + 1]]
         elif node.kind in HOST_KINDS or name not in data:
             pending += node.inputs[:1] if node.kind == "CastLike" else node.inputs
+            pending += [each for body in node.subgraphs for each in body.outputs[1:]]
     return found
 
 

@@ -35,6 +35,7 @@ class _Form:
     """The structure, types and sizes of some values, so that `lax` can carry them as plain arrays."""
 
     def __init__(self, values: Sequence[Any]) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(device_value(list(values)))
         self.arrays = [raw(leaf) for leaf in leaves]
         self._types = [(leaf.shape, raw(leaf).shape, leaf.dtype) for leaf in leaves]
@@ -190,6 +191,12 @@ class _Iteration:
         return [padded(x, (trips, *sizes)) for x, (sizes, _, _) in zip(rows, self.rows._types, strict=True)]
 
 
+def _stack(rows: list[Any]) -> Any:
+    if all(isinstance(row, np.ndarray) for row in rows):  # they may yet become a shape
+        return np.stack(rows)
+    return concatenate([padded(raw(x)[None], (1, *x.shape)) for x in device_value(rows)], 0)
+
+
 @op("Loop", **_CONTROL)
 def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Graph, values: Values) -> tuple[Any, ...]:
     state = trace.current()
@@ -233,8 +240,8 @@ def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Graph, v
         for number in range(trips):
             _, *results = _run(body, [np.array(number), np.array(True), *current], values)
             current = results[: len(carried)]
-            collected.append([padded(raw(x)[None], (1, *x.shape)) for x in device_value(results[len(carried) :])])
-        return (*current, *(concatenate(rows, 0) for rows in zip(*collected, strict=True)))
+            collected.append(results[len(carried) :])
+        return (*current, *(_stack(list(rows)) for rows in zip(*collected, strict=True)))
 
     can_unroll = isinstance(trips, int) and not obeys and trips <= _MOST_UNROLLED
     can_unroll = can_unroll and (trips > 0 or not any(node.outputs[len(carried) :]))  # no row, so no shape for one

@@ -40,7 +40,8 @@ def fold_constants(model: Model, *, compile_constants: bool) -> None:
                 continue
             for subgraph in node.subgraphs:
                 fold(subgraph)
-            if (results := constant_results(node, model.constants, compile_constants=compile_constants)) is None:
+            results = constant_results(node, model.constants, compile_constants=compile_constants)
+            if results is None or any(isinstance(x, list) for x in results):  # constants are tensors
                 graph.nodes.append(node)
             else:
                 model.constants.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
@@ -54,37 +55,41 @@ def _inlined(node: Node, branch: Graph) -> list[Node]:
 
 
 def constant_results(node: Node, values: Mapping[str, Any], *, compile_constants: bool = True) -> Sequence[Any] | None:
-    """The node's results as NumPy arrays, if `values` has its inputs as such and it can be computed once for all."""
+    """The node's results in NumPy arrays, if `values` has its inputs in such and it can be computed once for all."""
     op = node.op
     if op.random or op.on_host or node.subgraphs:
         return None
-    if not all(isinstance(values.get(name), np.ndarray) for name in node.inputs if name):
+    if not all(_is_constant(values.get(name)) for name in node.inputs if name):
         return None
     inputs: list[Any] = [values[name] if name else None for name in node.inputs]
-    limit = sum(x.size for x in inputs if x is not None) + FOLDED_GROWTH
+    tensors = jax.tree.leaves(inputs)
+    limit = sum(x.size for x in tensors) + FOLDED_GROWTH
     try:
         if node.kind in (*SHAPE_READERS, "Identity"):
             results = op.function(*inputs, **node.attributes)
         elif (results := run_on_host(node, inputs, limit)) is NotImplemented:
-            if not compile_constants or op.container or any(x is not None and x.dtype == object for x in inputs):
+            if not compile_constants or op.container or any(x.dtype == object for x in tensors):
                 return None
             with jax.enable_x64(True):
                 results = _compiled_value(node, inputs, limit)
     except (BridgeError, NeedsCut, ValueError, TypeError, IndexError, ArithmeticError):
         return None
     results = results if isinstance(results, tuple) else (results,)
-    if any(node.outputs[len(results) :]) or not all(isinstance(x, (np.ndarray, np.generic)) for x in results):
+    if any(node.outputs[len(results) :]) or not all(map(_is_constant, results)):
         return None
-    return [np.asarray(x) for x in results]
+    return [to_numpy(x) for x in results]
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, list) else isinstance(value, (np.ndarray, np.generic))
 
 
 def _compiled_value(node: Node, inputs: list[Any], limit: int) -> Any:
     """The node's results by XLA, or None if they are too large or an index is out of range."""
     on_host = {*node.inputs_among(node.op.host_inputs), *node.inputs_among(node.op.constant_inputs)}
     fixed = {name: x for name, x in zip(node.inputs, inputs, strict=True) if name}
-    operands = {
-        name: fixed.pop(name) for name in list(fixed) if name not in on_host and fixed[name].dtype.kind in "fiub"
-    }
+    numeric = [name for name, x in fixed.items() if isinstance(x, np.ndarray) and x.dtype.kind in "fiub"]
+    operands = {name: fixed.pop(name) for name in numeric if name not in on_host}
 
     def compute(values: dict[str, Any]) -> Any:
         values = {**values, **fixed}

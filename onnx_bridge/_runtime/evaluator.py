@@ -112,7 +112,8 @@ def _apply(node: Node, inputs: list[Any], values: Values) -> Any:
 
 
 def _call(node: Node, inputs: list[Any], attributes: dict[str, Any]) -> Any:
-    op, function, open_sizes = node.op, node.op.function, []
+    op, function = node.op, node.op.function
+    open_sizes: list[Any] = []
     for at, value in enumerate(inputs):
         if isinstance(value, SizeArray) and op.input_name(at) in op.host_inputs:
             inputs[at] = value.items

@@ -116,7 +116,8 @@ def along_axis(default: int | None = None, *, all_inputs: bool = False) -> Rule:
         permutation = _leader(inputs[:count])
         if permutation is None or any(x.ndim != len(permutation) for x in inputs[:count]):
             return None
-        axis = permutation[normalize_axis(attributes.get("axis", default), len(permutation))]
+        named: Any = attributes.get("axis", default)
+        axis = permutation[normalize_axis(named, len(permutation))]
         bases = [_base_of(x, permutation) for x in inputs[:count]]
         return bases + inputs[count:], {**attributes, "axis": axis}, permutation
 

@@ -274,7 +274,8 @@ def absorbed_trims(graph: Graph) -> Collection[Node]:
     Only light operators stand between them and a scatter, so working at full capacity costs less than a cut.
     """
     reaching: dict[str, frozenset[Node]] = {}
-    trims, escaped = set(), set()
+    trims: set[Node] = set()
+    escaped: set[Node] = set()
     for node in graph.nodes:
         sources = [reaching[name] for name in node.reads if name in reaching]
         found = frozenset().union(*sources)

@@ -170,7 +170,7 @@ class Stage:
 
     def _reuse(self, form: Any, numbers: list[int], wanted: dict[int, int | None], history: _History) -> Binding | None:
         """The executable that wastes least on this call, of those that waste little."""
-        fitting = []
+        fitting: list[tuple[bool, float, int, Executable]] = []
         for executable, (its_form, its_numbers) in self.executables.items():
             opened = executable.open_numbers
             if its_form != form or (opened and not wanted):

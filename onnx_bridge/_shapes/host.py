@@ -36,7 +36,7 @@ def _gather(x: HostArray, indices: HostArray, *, axis: int = 0) -> Any:
 
 
 def _slice(x: HostArray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    window = [slice(None)] * x.ndim
+    window: list[Any] = [slice(None)] * x.ndim
     for axis, bounds in slice_bounds(x.ndim, *map(listed, (starts, ends, steps, axes))).items():
         picked = clamped_range(x.shape[axis], *bounds)
         window[axis] = (

@@ -70,7 +70,8 @@ def _regroup(data: Any, axis: int, before: list[Any], after: list[Any]) -> tuple
 
 def _offsets(position: Any, radices: Any, extents: Any) -> Any:
     """Read `position` as coordinates in a box of `radices`, and give their offset in a box of `extents`."""
-    offset, stride = 0, 1
+    offset: Any = 0
+    stride: Any = 1
     for radix, extent in reversed(list(zip(radices, extents, strict=True))):
         position, coordinate = jnp.divmod(position, jnp.maximum(radix, 1))
         offset, stride = offset + coordinate * stride, stride * extent

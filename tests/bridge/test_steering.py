@@ -52,6 +52,24 @@ STATIC_UNDER_JIT = {
         y = If(is_three) <then_branch = a () => (float[?, ?] p) { p = Transpose(x) },
                           else_branch = b () => (float[?, ?] q) { q = Neg(x) }>
     }""",
+    "a shape in a sequence": """g (float[3, 4] x) => (float[?, ?] y) <int64 zero = {0}, int64 one = {1}> {
+        shape = Shape(x)
+        sizes = SplitToSequence(shape)
+        rows = SequenceAt(sizes, zero)
+        columns = SequenceAt(sizes, one)
+        swapped = SequenceConstruct(columns, rows)
+        target = ConcatFromSequence <axis = 0> (swapped)
+        y = Reshape(x, target)
+    }""",
+    "a shape from a loop": """g (float[3, 4] x) => (float[?, ?] y) <int64 one = {1}, int64 two = {2}> {
+        shape = Shape(x)
+        target = Loop(two, "") <body = b (int64 i, bool c) => (bool d, int64 size) {
+            d = Identity(c)
+            other = Sub(one, i)
+            size = Gather(shape, other)
+        }>
+        y = Reshape(x, target)
+    }""",
     "a slice of each iteration, broadcast": SLICING_LOOP % ("3, 4", ", x", ", float[3, 4] sum", "Add(sum, row)"),
     "a slice of each iteration, stacked": SLICING_LOOP % ("3, 1, 4", "", "", "Neg(row)"),
 }
