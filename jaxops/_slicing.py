@@ -58,7 +58,7 @@ def strided_slice(
     data = jnp.asarray(data)
     for axis, (start, stop, stride) in slice_bounds(data.ndim, begin, end, strides, axes).items():
         if not all(isinstance(each, int) for each in (data.shape[axis], start, stop)):  # symbolic, under jax.export
-            to_the_end = isinstance(stop, int) and stop >= np.iinfo(np.int32).max
+            to_the_end = isinstance(stop, int) and stop * (1 if stride > 0 else -1) >= np.iinfo(np.int32).max
             data = data[(slice(None),) * axis + (slice(start, None if to_the_end else stop, stride),)]
             continue
         picked = clamped_range(data.shape[axis], start, stop, stride)

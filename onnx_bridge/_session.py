@@ -161,7 +161,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Run on another thread, and then call `callback(outputs, user_data, error)`. The error is "" if all went well."""
+        """Run on another thread, then call `callback(outputs, user_data, error)`. On success the error is empty."""
 
         def work() -> None:
             try:

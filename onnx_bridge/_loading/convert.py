@@ -183,6 +183,8 @@ class Converter:
                 inputs += [""] * (at + 1 - len(inputs))
                 inputs[at] = builder.constant(_as_tensor(attributes.pop(name)))
         check_adapter(operator, inputs, attributes)
+        if operator.kind == "Loop":
+            _give_declared_ranks(attributes["body"], builder.nested())
         while inputs and not inputs[-1] and not operator.input_name(len(inputs) - 1):
             inputs.pop()
         builder.emit(operator, inputs, [self._define(name, scope) for name in proto.output], attributes, opset)
@@ -249,6 +251,15 @@ class Converter:
             graph = onnx.shape_inference.infer_shapes(self._file.proto).graph
             self._inferred = {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
         return self._inferred.get(written, onnx.TypeProto())
+
+
+def _give_declared_ranks(body: Graph, builder: Builder) -> None:
+    """A Loop passes its iteration number and condition as scalars, but a body may declare them as vectors of one."""
+    for at, name in enumerate(body.inputs[:2]):
+        if getattr(builder.model.types.get(name), "shape", None) == (1,):
+            body.inputs[at] = builder.name()
+            builder.alias(name, builder.add("Reshape", body.inputs[at], builder.constant([1])))
+    body.nodes[:0] = builder.nodes
 
 
 def _opsets(imports: Sequence[onnx.OperatorSetIdProto], inherited: Mapping[str, int]) -> dict[str, int]:

@@ -192,3 +192,10 @@ def test_an_endless_loop_can_be_stopped(how, limit):
     ).start()
     with pytest.raises(KeyboardInterrupt if how == "interrupt" else onnx_bridge.ExecutionError):
         session.run(None, {"x": 1.0}, options)
+
+
+def test_a_body_may_declare_its_iteration_number_as_a_vector():
+    model = parse("""g (float[3, 2] x) => (y) <int64 n = {3}, bool yes = {1}> {
+        y = Loop(n, yes) <body = b (int64[1] i, bool go) => (bool more, float[1, 2] row) { more = Identity(go)  row = Gather(x, i) }>
+    }""")
+    check(model, {"x": X}, [X[:, None]])

@@ -224,3 +224,15 @@ def test_run_time_slice_bounds(rng):
         assert_same([fn(params, feed)["y"].trim()], expected)
     with pytest.raises(onnx_bridge.ExecutionError, match="zero"):
         session.run(None, {**feed, "c": np.array([0])})
+
+
+def test_sizes_that_grow_together_change_buckets_together():
+    model = parse(
+        "g (float[past] cache, float[1] new, float[total] mask) => (y) { c = Concat <axis = 0> (cache, new)  y = Mul(c, mask) }"
+    )
+    session = InferenceSession(model)
+    with compilations() as events:
+        for past in range(2, 40):
+            feed = {"cache": np.ones(past, np.float32), "new": np.float32([2]), "mask": np.ones(past + 1, np.float32)}
+            assert session.run(None, feed)[0].tolist() == [1] * past + [2]
+    assert len(events) == 5  # the first shape, and the capacities 8, 16, 32 and 64

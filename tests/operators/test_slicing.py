@@ -52,3 +52,9 @@ def test_slice_like_and_the_crops():
 def test_errors_give_the_numbers(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_reversing_a_symbolic_axis():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 5"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: jaxops.strided_slice(x, [-1], [-(2**63)], [-1])))(rows)
+    assert_same(exported.call(X), X[::-1])
