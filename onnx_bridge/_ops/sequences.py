@@ -64,12 +64,8 @@ def concat_from_sequence(sequence: list[Any], *, axis: int, new_axis: int = 0) -
 @op("SplitToSequence", since=11, host_inputs=["split"], padding=aware)
 def split_to_sequence(x: Any, split: HostArray | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Any]:
     axis = normalize_axis(axis, x.ndim)
-    if split is not None and split.ndim:
-        return pieces(x, axis, resolve.split_sizes(x.shape[axis], split.tolist(), split.size))
-    each, total = 1 if split is None else split.item(), int(x.shape[axis])
-    if each <= 0:
-        raise ValueError(f"split must be positive, got {each}")
-    parts = pieces(x, axis, [min(each, total - start) for start in range(0, total, each)]) if total else []
+    sizes = resolve.sequence_sizes(x.shape[axis], split)
+    parts = pieces(x, axis, sizes) if sizes else []
     return parts if keepdims or split is not None else [squeeze(part, np.array([axis])) for part in parts]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._axes import normalize_axis
 from onnx_bridge._errors import BridgeError, ExecutionError
 from onnx_bridge._graph import Builder, Graph, Node
 from onnx_bridge._runtime.environment import Call, Environment
@@ -16,6 +17,7 @@ from onnx_bridge._runtime.planner import Facts, HostPlan, Plan, StagePlan, subgr
 from onnx_bridge._runtime.trace import NeedsCut
 from onnx_bridge._runtime.values import to_numpy
 from onnx_bridge._shapes.host import run_on_host
+from onnx_bridge._shapes.resolve import sequence_sizes
 from onnx_bridge._types import numpy_dtype
 
 _CHUNK_SECONDS = 0.05  # how long a compiled loop runs before the host looks for an interruption
@@ -24,6 +26,7 @@ _CHUNK_SECONDS = 0.05  # how long a compiled loop runs before the host looks for
 def host_step(plan: HostPlan, environment: Environment, program_type: Callable[..., Any]) -> "HostStep":
     """The step for `plan`. It runs any subgraphs as programs of `program_type`."""
     special = {"If": HostIf, "Loop": HostLoop, "Cast": TextCast, "CastLike": TextCast}
+    special |= {"SplitToSequence": HostSplit, "ConcatFromSequence": HostJoin}
     general = HostStep if plan.node.op.on_host or plan.node.op.container else TextStep
     return special.get(plan.node.kind, general)(plan, environment, program_type)
 
@@ -123,6 +126,26 @@ def _number_to_text(number: np.generic) -> str:
 
 def _text_to_integer(text: str) -> int:
     return int(text) if text.strip().lstrip("+-").isdecimal() else int(float(text))  # the first is exact in 64 bits
+
+
+class HostSplit(HostStep):
+    """A SplitToSequence that only moves memory. A stage would compile again for each number of pieces."""
+
+    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+        x, split = to_numpy([*inputs, None][:2])
+        axis = normalize_axis(node.attributes.get("axis", 0), x.ndim)
+        parts = np.split(x, np.cumsum(sequence_sizes(x.shape[axis], split), dtype=int), axis)[:-1]
+        return parts if split is not None or node.attributes.get("keepdims", 1) else [p.squeeze(axis) for p in parts]
+
+
+class HostJoin(HostStep):
+    """A ConcatFromSequence, on the host for the same reason."""
+
+    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+        if not inputs[0]:
+            raise ValueError("the sequence is empty")
+        join = np.stack if node.attributes.get("new_axis") else np.concatenate
+        return join(to_numpy(inputs[0]), node.attributes["axis"])
 
 
 class HostIf(HostStep):

@@ -73,6 +73,7 @@ class Plan:
         self._small = set(facts.cheap)
         self._absorbed = absorbed_trims(graph)
         self._producer = {name: node for node in graph.nodes for name in node.outputs if name}
+        self._looped_over = _sequences_read_in_loops(graph)
         # For each value, the first stage that can use it: on the device, on the host, and from between stages.
         self._ready: dict[str, int] = defaultdict(int)
         self._known: dict[str, int] = defaultdict(int)
@@ -158,6 +159,11 @@ class Plan:
             return "it handles strings or maps"
         if node.kind in _SEQUENCE_EDITS and self._producer.get(node.inputs[0]) not in self._demands:
             return "its sequence lies between stages"
+        if node.kind == "SplitToSequence" and node.outputs[0] in self._looped_over:
+            return "a loop on the host takes its pieces"
+        source = self._producer.get(node.inputs[0]) if node.kind == "ConcatFromSequence" else None
+        if source is not None and source.kind == "Loop" and source not in self._demands:
+            return "a loop on the host makes its pieces"
         for graph, plan in zip(node.subgraphs, inner, strict=True):
             if node in self._forced:
                 return self._forced[node]
@@ -240,6 +246,11 @@ class Plan:
 def _operands(node: Node) -> list[str]:
     """The inputs whose values a host kernel reads."""
     return node.inputs[:1] if node.kind == "CastLike" else list(filter(None, node.inputs))
+
+
+def _sequences_read_in_loops(graph: Graph) -> set[str]:
+    inner = (each for node in graph.nodes if node.kind == "Loop" for each in node.with_inner())
+    return {node.inputs[0] for node in inner if node.kind == "SequenceAt"}
 
 
 def _casts_to_text(node: Node) -> bool:

@@ -78,12 +78,23 @@ def permutation(ndim: int, perm: Sequence[int] | None) -> tuple[int, ...]:
 
 
 def split_sizes(total: Any, split: Sequence[Any] | None, count: int) -> list[Any]:
-    if not split:
+    if not split and count:
         each = (total + (count - 1)) // count
         return [maximum(minimum(each, total - each * at), 0) for at in range(count)]
+    split = split or []
     if not equal(sum(split), total) or any(size < 0 for size in split):
         raise ValueError(f"the pieces {list(split)} do not add up to {total}")
     return list(split)
+
+
+def sequence_sizes(total: Any, split: Any) -> list[Any]:
+    """The lengths of SplitToSequence's pieces. `split` lists them, or is the length of each."""
+    if split is not None and split.ndim:
+        return split_sizes(total, split.tolist(), split.size)
+    each, total = 1 if split is None else split.item(), int(total)
+    if each <= 0:
+        raise ValueError(f"split must be positive, got {each}")
+    return [min(each, total - start) for start in range(0, total, each)]
 
 
 def range_length(start: Any, stop: Any, step: Any) -> Any:

@@ -158,3 +158,36 @@ def test_new_values_compile_nothing(text, feed):
         for step in range(2, 6):
             assert_same(session.run(None, feed(step)), onnxruntime_outputs(model, feed(step)))
     assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("split", "join"),
+    [
+        ("<axis = -1> (shifted, ones)", "<axis = 1>"),
+        ("<axis = 1, keepdims = 0> (shifted)", "<axis = -1, new_axis = 1>"),
+    ],
+)
+def test_a_loop_over_pieces_leaves_the_stages_around_it_padded(split, join):
+    model = parse(f"""g (float[2, n] x) => (float[2, n] y) {{
+        shifted = Sin(x)
+        length = Shape <start = 1> (x)
+        ones = ConstantOfShape <value = int64[1] {{1}}> (length)
+        pieces = SplitToSequence {split}
+        count = SequenceLength(pieces)
+        empty = SequenceEmpty()
+        results = Loop(count, "", empty) <body = b (int64 i, bool c, seq(float[]) done) => (bool d, seq(float[]) more) {{
+            d = Identity(c)
+            piece = SequenceAt(pieces, i)
+            result = Neg(piece)
+            more = SequenceInsert(done, result)
+        }}>
+        joined = ConcatFromSequence {join} (results)
+        y = Exp(joined)
+    }}""")
+    session = onnx_bridge.InferenceSession(model)
+    for length in (17, 18):
+        session.run(None, {"x": ramp(2, length)})
+    with compilations() as compiled:
+        for length in (19, 21, 20):
+            assert_same(session.run(None, {"x": ramp(2, length)}), [np.exp(-np.sin(ramp(2, length)))])
+    assert not compiled
