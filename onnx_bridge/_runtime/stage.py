@@ -141,6 +141,7 @@ class Stage:
         """The numbers to leave open, each dimension with the capacity that a new executable would give it."""
         environment = self._environment
         held = [size for tensor in arguments.tensors for size in raw(tensor).shape]
+        moving = {numbers[at] for at in history.varying if history.axes[at] is not None}
         wanted: dict[int, int | None] = {}
         for at, (number, name, axis) in enumerate(zip(numbers, history.names, history.axes, strict=True)):
             given = environment.buckets.get(name)
@@ -155,18 +156,19 @@ class Stage:
                 if held[at] != number:
                     capacity = held[at]
                 elif varies:
-                    capacity = self._bucket(number, axis)
+                    capacity = self._bucket(number, axis, moving)
             multiple = environment.placement.batch_multiple
             if axis == 0 and number > 1 and (capacity or number) % multiple:
                 capacity = math.ceil((capacity or number) / multiple) * multiple
             wanted.update({at: capacity} if capacity else {})
         return wanted
 
-    def _bucket(self, size: int, axis: int) -> int:
+    def _bucket(self, size: int, axis: int, moving: set[int]) -> int:
         if self._per_octave > 1 and axis == 0 and size < 8 and self._environment.small_batches:
             # A row of a batch is much work, unlike one token.
             return size + size % 2 if size > 3 else size
-        return bucket(size, per_octave=self._per_octave)
+        # A cache and its mask, one longer, would otherwise cross each bucket's edge in two calls, and compile twice.
+        return bucket(size + (size + 1 in moving), per_octave=self._per_octave)
 
     def _reuse(self, form: Any, numbers: list[int], wanted: dict[int, int | None], history: _History) -> Binding | None:
         """The executable that wastes least on this call, of those that waste little."""
