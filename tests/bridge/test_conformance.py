@@ -17,9 +17,25 @@ from tests.harness import onnxruntime_outputs
 UNSCORED = re.compile(
     r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?|test_logsoftmax_small_log_probability.*_expanded(_ver18)?"
 )
-# This one divides by elements that are neither input nor padding: the part of a window that ceil_mode lets hang over
-# the end, with no pads at all. ONNX Runtime and PyTorch leave those out, so ONNX Runtime gives the expected values.
-MISCOUNTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+def _by_onnxruntime(case, inputs):
+    return onnxruntime_outputs(case.model, {"x": inputs[0]})
+
+
+def _inverse_dft_in_float64(case, inputs):
+    y = np.fft.ifft(inputs[0].astype(np.float64).view(np.complex128), axis=1)
+    return [np.concatenate([y.real, y.imag], -1).astype(np.float32)]
+
+
+# Cases whose expected values are wrong. They run all the same, at their own tolerance, against the right values.
+CORRECTED = {
+    # It has no pads, yet counts the part of a window that ceil_mode lets hang over the end as padding.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnxruntime,
+    # From NumPy 2.5 on, these expect float32 rounding noise, beyond their tolerance, where the true value is zero.
+    "test_dft_inverse": _inverse_dft_in_float64,
+    "test_dft_inverse_opset19": _inverse_dft_in_float64,
+}
 SHARES = 24  # making the cases takes a while, so they are made on first use, not at collection
 
 
@@ -56,8 +72,7 @@ def test_node_tests(share, request):
         try:
             prepared = onnx_bridge.backend.prepare(case.model, request.config.getoption("--device"))
             for inputs, expected in case.data_sets:
-                if case.name == MISCOUNTED:
-                    expected = onnxruntime_outputs(case.model, {"x": inputs[0]})
+                expected = CORRECTED[case.name](case, inputs) if case.name in CORRECTED else expected
                 assert_matches(prepared.run(plain(inputs)), plain(expected), case)
         except Exception as error:
             failures[case.name] = f"{type(error).__name__}: {error}"[:300]
