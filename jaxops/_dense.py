@@ -1,7 +1,7 @@
 """The product of activations and a constant matrix, in the form that the device multiplies fastest.
 
-XLA's CPU kernels cannot keep a weight packed between calls. They read one whose rows are the outputs contiguously,
-which is up to 1.6 times faster for tens of rows, and for a single row they want that weight on the left.
+XLA's CPU kernels cannot keep a weight packed between calls, so for tens of rows they read it where it lies, down its
+columns. Where that thrashes the cache, the transposed weight is up to 1.6 times faster.
 """
 
 import math
@@ -17,12 +17,16 @@ from jaxops._lowerings import declare_kind
 from jaxops._settings import current_platform
 
 _KIND = declare_kind("matmul", params=("m", "k", "n", "dtype"), lowerings=("plain", "transposed"))
+_ALIASING_COLUMNS = 1024  # float32 rows of this length all fall into the same sets of the cache
+_VOCABULARY = 2**14  # a matrix this wide is often the transpose of an embedding, whose memory it can then share
 
 
 def choose(x_shape: tuple[Any, ...], columns: int, dtype: np.dtype) -> str:
     rows = math.prod(x_shape[:-1])
     params = {"m": rows if isinstance(rows, int) else None, "k": x_shape[-1], "n": columns, "dtype": dtype.name}
-    return _KIND.choose(params, _KIND.lowerings, "transposed" if current_platform() == "cpu" else "plain")
+    # The rule ignores the rows, so that one copy of a weight serves every batch and length.
+    awkward = current_platform() == "cpu" and (columns % _ALIASING_COLUMNS == 0 or columns >= _VOCABULARY)
+    return _KIND.choose(params, _KIND.lowerings, "transposed" if awkward else "plain")
 
 
 def prepare(weight: Any, *, lowering: str) -> Any:

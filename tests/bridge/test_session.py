@@ -242,12 +242,12 @@ def test_weights_are_held_once_whatever_their_form(rng):
         "g (int64[n] ids) => (y) { e = Gather(table, ids)  h = MatMul(e, w)  t = Transpose(table)  y = MatMul(h, t) }"
     )
     model = with_weights(
-        model, table=rng.standard_normal((50, 16), np.float32), w=rng.standard_normal((16, 16), np.float32)
+        model, table=rng.standard_normal((1024, 16), np.float32), w=rng.standard_normal((16, 16), np.float32)
     )
     session = InferenceSession(model, device="cpu")
     for ids in (np.array([3]), np.arange(20)):
         assert_same(session.run(None, {"ids": ids}), onnxruntime_outputs(model, {"ids": ids}), atol=1e-4)
     on_device = {id(w): np.asarray(w) for each in session._program.steps[0].executables for w in each._weights}
-    assert sorted(w.size for w in on_device.values()) == [16 * 16, 50 * 16]
+    assert sorted(w.size for w in on_device.values()) == [16 * 16, 1024 * 16]
     for constant in session._environment.model.constants.values():
         assert any(np.shares_memory(constant, w) for w in on_device.values())
