@@ -28,7 +28,7 @@ class Schedule:
 
     The first source that has an answer wins. Within a file or dictionary, an entry that names the node beats
     one that does not, and otherwise the earlier entry wins. What nothing answers gets the built-in rule.
-    A function receives a `Workload` and returns one of its `candidates`, or None.
+    A function receives a `Workload` and returns a lowering, or None. One that cannot compute it is no answer.
 
     >>> schedule = jaxops.Schedule({"entries": [{"kind": "conv", "lowering": "direct"}]})
     >>> schedule(jaxops.Workload("conv", {}, candidates=("direct", "matmul"), default="matmul"))
@@ -40,14 +40,13 @@ class Schedule:
 
     def __call__(self, workload: Workload) -> str | None:
         for source in self._sources:
-            if (lowering := source(workload)) is None:
-                continue
-            if lowering not in workload.candidates:
+            if (lowering := source(workload)) in workload.candidates:
+                return lowering
+            if lowering is not None and not any(lowering in kind.lowerings for kind in KINDS.values()):
                 raise ScheduleError(
                     f"a schedule function chose {lowering!r} for a {workload.kind} workload, "
                     f"whose candidates are {', '.join(workload.candidates)}"
                 )
-            return lowering
         return None
 
 
@@ -140,6 +139,10 @@ def _check_fields(content: Any, label: str, fields: Mapping[str, Any]) -> None:
             raise ScheduleError(f"{label}: {name!r} must be {expected}, got {value!r}")
 
 
+def _is_sizes(value: Any) -> bool:
+    return all(map(_is_sizes, value)) if isinstance(value, list) else isinstance(value, int)
+
+
 def _check_entry(entry: Any, label: str) -> None:
     fields = {"kind": str, "node": str, "workload": Mapping, "lowering": str, "milliseconds": Mapping}
     _check_fields(entry, label, fields)
@@ -152,6 +155,8 @@ def _check_entry(entry: Any, label: str) -> None:
     if entry["lowering"] not in lowerings:
         raise ScheduleError(f"{label} has the unknown lowering {entry['lowering']!r}; use {', '.join(lowerings)}")
     params = dict.fromkeys(name for kind in kinds for name in kind.params)
-    for name in entry.get("workload", {}):
+    for name, value in entry.get("workload", {}).items():
+        if name in params and not (isinstance(value, str) if name == "dtype" else _is_sizes(value)):
+            raise ScheduleError(f"{label}: the workload's {name!r} cannot be {value!r}")
         if name not in params:
             raise ScheduleError(f"{label}: a workload has no {name!r}; it has {', '.join(params)}")

@@ -20,13 +20,17 @@ _CPU_OPTIONS: dict[str, dict[str, Any]] = {
 _KIND = declare_kind("compiler", params=("nodes", "inputs"), lowerings=list(_CPU_OPTIONS))
 
 
-def compiler_options(plan: StagePlan, shapes: list[tuple[int, ...]], device: Any) -> dict[str, Any] | None:
+def compiler_options(
+    plan: StagePlan, shapes: list[tuple[int, ...]], lowered: Any, device: Any
+) -> dict[str, Any] | None:
     if device.platform != "cpu":
         return None
     name = _KIND.choose(
         {"nodes": len(plan.nodes), "inputs": list(map(list, shapes[:4]))}, list(_CPU_OPTIONS), "wide_vectors"
     )
-    return _CPU_OPTIONS[name] if _is_accepted(name) else None
+    if not _is_accepted(name) or "atan" in lowered.as_text():  # JAX 0.10.2 gets atan wrong in vectors of 512 bits
+        return None
+    return _CPU_OPTIONS[name]
 
 
 @functools.cache

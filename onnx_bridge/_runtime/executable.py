@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._schedules import ScheduleError
 from onnx_bridge._errors import ExecutionError, IndexOutOfRangeError
 from onnx_bridge._runtime import layouts
 from onnx_bridge._runtime.compiler import compiler_options
@@ -161,12 +162,16 @@ class Executable:
 
         self.compiled: Any = None
         if traced.out_avals:
-            options = compiler_options(self._plan, self.shapes, self._placement.device)
             donated = [3 + at for at, flag in enumerate(donate) if flag]
             jitted = jax.jit(run, donate_argnums=donated, out_shardings=self._placement.whole)
             try:
-                self.compiled = jitted.lower(self._weights, *types).compile(options)
+                lowered = jitted.lower(self._weights, *types)
+                self.compiled = lowered.compile(
+                    compiler_options(self._plan, self.shapes, lowered, self._placement.device)
+                )
                 self._placement.check_memory(self.compiled)
+            except ScheduleError:
+                raise
             except Exception as error:  # JAX refuses some types and sizes only while lowering
                 last = self._plan.nodes[-1].origin
                 raise ExecutionError(f"cannot compile the stage that ends with {last}: {error}") from error

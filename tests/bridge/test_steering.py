@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from harness import assert_same, compilations, onnxruntime_outputs, parse
 
 import onnx_bridge
+from tests.harness import assert_same, compilations, onnxruntime_outputs, parse
 
 
 def ramp(*shape):

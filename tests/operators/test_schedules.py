@@ -84,6 +84,7 @@ def test_another_devices_schedule_warns_and_falls_back():
             table({"kind": "conv", "lowering": "direct", "workload": {"kernels": 3}}),
             "entry 1: a workload has no 'kernels'",
         ),
+        (table({"kind": "conv", "lowering": "direct", "workload": {"kernel": ["3", 3]}}), "entry 1: .*'kernel' cannot"),
         (table({"lowering": "direct"}), "entry 1 needs"),
         (table("direct"), "entry 1 must be an object"),
     ],
@@ -95,6 +96,7 @@ def test_a_malformed_schedule_names_the_entry(content, message):
         onnx_bridge.InferenceSession(classifier(), schedule=content)
 
 
-def test_a_function_must_choose_a_candidate():
-    with pytest.raises(jaxops.ScheduleError, match="chose 'shifted'"):
-        jaxops.Schedule(lambda _: "shifted")(WORKLOAD)
+def test_a_function_must_name_a_lowering():
+    assert jaxops.Schedule(lambda _: "shifted")(WORKLOAD) is None
+    with pytest.raises(jaxops.ScheduleError, match="chose 'fft'"):
+        jaxops.Schedule(lambda _: "fft")(WORKLOAD)
