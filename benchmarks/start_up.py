@@ -72,7 +72,7 @@ def large() -> None:
     with tempfile.TemporaryDirectory() as folder:
         weights = []
         for at in range(layers):
-            np.full((width, width), 1 / width, np.float32).tofile(Path(folder, f"w{at}"))
+            (np.random.default_rng(at).random((width, width), np.float32) / width).tofile(Path(folder, f"w{at}"))
             weights.append(onnx.TensorProto(name=f"w{at}", dims=[width, width], data_type=1, data_location=1))
             weights[-1].external_data.add(key="location", value=f"w{at}")
         nodes = [helper.make_node("MatMul", [f"v{at}", f"w{at}"], [f"v{at + 1}"]) for at in range(layers)]

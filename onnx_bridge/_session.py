@@ -28,7 +28,7 @@ from onnx_bridge._passes import optimize
 from onnx_bridge._runtime.environment import Call, Environment
 from onnx_bridge._runtime.placement import MeshPlacement, Placement, find_device
 from onnx_bridge._runtime.program import Program, main_program
-from onnx_bridge._runtime.values import to_device_array, to_owned_numpy
+from onnx_bridge._runtime.values import handed_over, to_device_array
 from onnx_bridge._samples import check_dimensions, sample_inputs
 from onnx_bridge._types import ValueType
 
@@ -128,7 +128,7 @@ class InferenceSession:
         """Compute the named outputs, by default all. They are new, writable NumPy arrays."""
         with jax.enable_x64(True):
             call = _PLAIN_CALL if run_options is None else Call(run_options)
-            return self._run(output_names, input_feed, call, to_owned_numpy)
+            return self._run(output_names, input_feed, call, on_device=False)
 
     def run_on_device(
         self,
@@ -148,10 +148,9 @@ class InferenceSession:
         """
         if unknown := set(donate) - self._inputs.keys():
             raise InputError(f"donate names {sorted(unknown)}, but the model's inputs are {list(self._inputs)}")
-        placement = self._environment.placement
         with jax.enable_x64(True):
             call = Call(run_options, frozenset(donate), check_indices)
-            return self._run(output_names, input_feed, call, lambda x: to_device_array(x, placement))
+            return self._run(output_names, input_feed, call, on_device=True)
 
     def run_async(
         self,
@@ -172,9 +171,7 @@ class InferenceSession:
 
         threading.Thread(target=work).start()
 
-    def _run(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], call: Call, finish: Callable[[Any], Any]
-    ) -> list[Any]:
+    def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], call: Call, *, on_device: bool) -> list[Any]:
         types, program = self._inputs, self._program
         if type(feed) is not dict or feed.keys() != types.keys():
             check_names(feed, types, self._also_accepted)
@@ -187,11 +184,14 @@ class InferenceSession:
             if isinstance(value, jax.Array):  # from a caller whose 64-bit mode is off, it may be narrower
                 value = widened(value, declared)
             value = checked_value(name, declared, value)
-            waits = finish is to_owned_numpy and type(value) is np.ndarray
+            waits = not on_device and type(value) is np.ndarray
             inputs[name] = value if waits else self._environment.placement.adopt(value)
         try:
             results = program.run(inputs, call)
-            return [finish(value) for value in (results if positions is None else map(results.__getitem__, positions))]
+            results = results if positions is None else [results[at] for at in positions]
+            if on_device:
+                return [to_device_array(value, self._environment.placement) for value in results]
+            return handed_over(results, inputs.values())
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             raise ExecutionError(f"XLA could not run {self._model_path or 'the model'}: {error}") from error
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from jaxops._conv import direct, direct_nchw, matmul, shifted, subpixel, winograd
+from jaxops._conv import direct, direct_nchw, matmul, matmul_nchw, shifted, subpixel, winograd
 from jaxops._conv.problem import PARAMS, Problem
 from jaxops._lowerings import declare_kind
 from jaxops._settings import current_platform
@@ -13,6 +13,7 @@ LOWERINGS: dict[str, Any] = {
     "direct": direct,
     "direct_nchw": direct_nchw,
     "matmul": matmul,
+    "matmul_nchw": matmul_nchw,
     "winograd": winograd.F4,
     "winograd2": winograd.F2,
     "shifted": shifted,
@@ -28,16 +29,19 @@ _FEW_PLACES = 32  # up to here, XLA's convolution spends its time on setting up
 _PATCH_CHANNELS = 128  # from here on, copying patches costs less than XLA's convolution loses to a matrix product
 
 
-def choose(problem: Problem, *, exact: bool = False) -> str:
-    """The lowering to use. With `exact`, only those that add plain products, so that whole numbers stay whole."""
+def choose(problem: Problem, *, exact: bool = False, constant: bool = True) -> str:
+    """The lowering to use. With `exact`, only those that add plain products, so that whole numbers stay whole.
+
+    `constant` says that the weights are prepared once, not in every call.
+    """
     if problem.is_empty(problem.window.output_sizes(problem.size)):
         return "direct"
     candidates = [name for name, each in LOWERINGS.items() if each.fits(problem) and not (exact and name in _WINOGRAD)]
-    default = _cpu_rule(problem, candidates) if current_platform() == "cpu" else "direct"
+    default = _cpu_rule(problem, candidates, constant) if current_platform() == "cpu" else "direct"
     return _CONV.choose(problem.params, candidates, default)
 
 
-def _cpu_rule(problem: Problem, candidates: Collection[str]) -> str:
+def _cpu_rule(problem: Problem, candidates: Collection[str], constant: bool) -> str:
     if problem.groups > 1:  # XLA's grouped convolution is up to a hundred times slower than either
         return next(name for name in ("shifted", "matmul", "direct") if name in candidates)
     batch = problem.batch if isinstance(problem.batch, int) else 1
@@ -48,10 +52,13 @@ def _cpu_rule(problem: Problem, candidates: Collection[str]) -> str:
     channels = min(problem.in_channels, problem.out_channels)
     if len(problem.size) != 2 or channels < _WINOGRAD_CHANNELS:
         return "direct"
+    fewest = _WINOGRAD_TILES if constant else max(_WINOGRAD_TILES, channels)  # enough to pay for the weights' transform
     for name in _WINOGRAD:
-        if name in candidates and batch * math.prod(LOWERINGS[name].tiles(problem)) >= _WINOGRAD_TILES:
+        if name in candidates and batch * math.prod(LOWERINGS[name].tiles(problem)) >= fewest:
             return name
-    return "matmul" if channels >= _PATCH_CHANNELS and problem.taps <= 9 else "direct"
+    if channels < _PATCH_CHANNELS or problem.taps > 9:
+        return "direct"
+    return "matmul" if constant else "matmul_nchw"
 
 
 def choose_transposed(problem: Problem) -> str | None:

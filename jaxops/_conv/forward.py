@@ -39,7 +39,8 @@ def conv(
     check_ranks(np.shape(x), np.shape(w), groups)
     window = Window.checked(np.shape(w)[2:], strides, dilations, pads)
     problem = describe(x, w, window, groups, channels_last)
-    return _prepare_and_apply(x, w, bias, problem=problem, lowering=choose(problem), channels_last=channels_last)
+    lowering = choose(problem, constant=False)
+    return _prepare_and_apply(x, w, bias, problem=problem, lowering=lowering, channels_last=channels_last)
 
 
 def describe(x: Any, w: Any, window: Window, groups: int, channels_last: bool) -> Problem:

@@ -52,7 +52,7 @@ def conv(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations, channels_last=channels_last
     )
     problem = forward.describe(placed.data, w, placed.window, group, channels_last)
-    lowering = choose(problem)
+    lowering = choose(problem, constant=isinstance(w, np.ndarray))
     prepared = trace.prepare(forward.prepare, w, lowering=lowering, groups=group)
     return placed.result(
         forward.apply(placed.data, prepared, bias, problem=problem, lowering=lowering, channels_last=channels_last)

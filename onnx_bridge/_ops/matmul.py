@@ -13,7 +13,7 @@ from onnx_bridge._ops._elementwise import require_float, require_integer, same_t
 from onnx_bridge._registry import op
 from onnx_bridge._runtime import layouts, trace
 from onnx_bridge._shapes.families import aware
-from onnx_bridge._shapes.padded import align, fill, match, padded, raw, require_static, with_axis
+from onnx_bridge._shapes.padded import align, fill, is_padded, match, padded, raw, require_static, with_axis
 from onnx_bridge._shapes.size import equal
 
 
@@ -33,12 +33,12 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 def _dense(a: Any, weight: Any, *, transposed: bool = False) -> Any:
-    """`a` times a constant matrix, which is laid out once."""
+    """`a` times a constant matrix, which is laid out once, or a transposed one, which is used as it lies."""
     depth, columns = weight.shape[:: -1 if transposed else 1]
     if not equal(a.shape[-1], depth):
         raise ValueError(f"the left operand has {a.shape[-1]} columns, but the right has {depth} rows")
     data = raw(with_axis(a, -1, depth, depth))
-    lowering = dense.choose(data.shape, columns, weight.dtype)
+    lowering = dense.choose(data.shape, columns, weight.dtype) if isinstance(weight, np.ndarray) else "transposed"
     prepared = trace.prepare(_prepare_dense, weight, transposed=transposed, lowering=lowering)
     return padded(dense.apply(data, prepared, lowering=lowering), (*a.shape[:-1], columns))
 
@@ -89,7 +89,7 @@ def gemm(
         raise ValueError(f"B must be a matrix, got shape {list(b.shape)}")
     same_type(a, b, c)
     a = layouts.settled(matrix_operand(a, transpose=transA))
-    if isinstance(b, np.ndarray) and is_float(b.dtype) and a.ndim:
+    if (isinstance(b, np.ndarray) or (transB and not is_padded(b))) and is_float(b.dtype) and a.ndim:
         product = _dense(a if alpha == 1 else padded(widened(raw(a)), a.shape), b, transposed=bool(transB))
     else:
         b = layouts.settled(matrix_operand(trace.to_device(b), transpose=transB))

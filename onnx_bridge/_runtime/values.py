@@ -1,5 +1,6 @@
 """Values between stages: NumPy arrays, device arrays that may be padded, sequences, and None."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 from onnx_bridge._runtime.placement import Placement
 from onnx_bridge._shapes.padded import PaddedArray, raw
 from onnx_bridge._types import FLOAT6, Float6Array
+
+_WORTH_ADOPTING = 2**17  # bytes; a smaller result is copied faster
 
 
 def to_numpy(value: Any) -> Any:
@@ -24,12 +27,39 @@ def to_numpy(value: Any) -> Any:
 
 def to_owned_numpy(value: Any) -> Any:
     """`value` in writable arrays that nothing else refers to."""
-    if isinstance(value, jax.Array):
-        return np.array(value)
     if isinstance(value, list):
         return value if value and isinstance(value[0], dict) else [to_owned_numpy(each) for each in value]
     value = to_numpy(value)
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def handed_over(results: Iterable[Any], inputs: Iterable[Any]) -> list[Any]:
+    """`to_owned_numpy` of each result, without copying the large ones that the device has just made for this run alone."""
+    taken, owned = {id(value) for value in jax.tree.leaves(list(inputs))}, []
+    for value in results:
+        if not isinstance(value, jax.Array):
+            owned.append(to_owned_numpy(value))
+            continue
+        view = np.asarray(value)
+        if (
+            view.nbytes < _WORTH_ADOPTING
+            or id(value) in taken
+            or view.dtype.kind not in "fiub"
+            or not view.flags.c_contiguous
+        ):
+            owned.append(view.copy())
+        else:
+            taken.add(id(value))
+            owned.append(np.asarray(_Writable(view)))
+    return owned
+
+
+class _Writable:
+    """The memory of a read-only view, which this keeps alive."""
+
+    def __init__(self, view: Any) -> None:
+        self._view = view
+        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
 
 
 def to_device_array(value: Any, placement: Placement) -> Any:

@@ -12,10 +12,18 @@ from onnx_bridge._types import HostArray
 Workload = tuple[str, bytes, dict[str, HostArray]]
 
 
+def _aligned(value: HostArray) -> HostArray:
+    """A copy at a multiple of 64 bytes. XLA copies any other input first, which would dwarf most of these operators."""
+    memory = np.empty(value.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: value.nbytes].view(value.dtype).reshape(value.shape)
+    copy[...] = value
+    return copy
+
+
 def _workload(
     name: str, op_type: str, fed: list[Any], stored: list[Any] | None = None, outputs: int = 1, **attributes: Any
 ) -> Workload:
-    feed = {f"x{at}": value for at, value in enumerate(fed)}
+    feed = {f"x{at}": _aligned(value) for at, value in enumerate(fed)}
     weights = [numpy_helper.from_array(np.asarray(value), f"w{at}") for at, value in enumerate(stored or ())]
     results = [onnx.ValueInfoProto(name=f"y{at}") for at in range(outputs)]
     node = helper.make_node(op_type, [*feed, *(w.name for w in weights)], [y.name for y in results], **attributes)

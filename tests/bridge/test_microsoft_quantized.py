@@ -153,9 +153,9 @@ def test_matmul_n_bits_kept_packed():
     model, feed = n_bits(4, codes(6, 2), bias=floats(6))
     asked = []
     fixed = with_constants(model, feed, list(feed)[1:])
-    result = run(*fixed, schedule=lambda workload: asked.append(workload.default) or "packed")
+    result = run(*fixed, schedule=lambda workload: asked.append(workload) or "packed")
     assert_same(result, onnxruntime_outputs(*fixed))
-    assert set(asked) == {"dequantized"}
+    assert {each.default for each in asked if each.kind != "compiler"} == {"dequantized"}
     check_gradient(model, feed, ["x0", "x5"])
     check_lowers(model, feed)
 

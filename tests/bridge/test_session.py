@@ -251,3 +251,18 @@ def test_weights_are_held_once_whatever_their_form(rng):
     assert sorted(w.size for w in on_device.values()) == [16 * 16, 1024 * 16]
     for constant in session._environment.model.constants.values():
         assert any(np.shares_memory(constant, w) for w in on_device.values())
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_large_outputs_are_the_callers_own_too(kind):
+    model = parse("g (float[n] x, int64[1] s) => (x, y, y, z, r) { y = Neg(x)  z = Reshape(y, s)  r = Reshape(x, s) }")
+    session, x = InferenceSession(model), kind(np.ones(2**16, np.float32))
+    for _ in range(2):
+        outputs = session.run(None, {"x": x, "s": [-1]})
+        for output, sign in zip(outputs, (1, -1, -1, -1, 1), strict=True):
+            assert (output == sign).all()
+            output[:] = 7
+    del session
+    gc.collect()
+    assert (x == 1).all()
+    assert all((output == 7).all() for output in outputs)

@@ -43,7 +43,14 @@ def workloads_of(function, *shapes, dtype=np.float32, **options):
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "options", "lowerings"),
     [
-        ((2, 3, 9, 6), (4, 3, 3, 3), {"pads": (1, 0, 2, 1)}, ["direct_nchw", "matmul", "winograd", "winograd2"]),
+        (
+            (2, 3, 9, 6),
+            (4, 3, 3, 3),
+            {"pads": (1, 0, 2, 1)},
+            ["direct_nchw", "matmul", "matmul_nchw", "winograd", "winograd2"],
+        ),
+        ((2, 2, 13), (3, 2, 6), {"strides": 3, "pads": (2, 1)}, ["matmul", "matmul_nchw"]),
+        ((2, 3, 7, 9), (4, 3, 2, 3), {"strides": (2, 3), "pads": (0, 1, 0, 0)}, ["matmul"]),
         ((2, 4, 7, 5), (6, 2, 1, 1), {"groups": 2, "strides": (2, 1), "pads": (0, 1, 0, 0)}, ["matmul"]),
         ((2, 3, 9), (6, 1, 3), {"groups": 3, "strides": 2, "dilations": 2, "pads": (3, 1)}, ["matmul", "shifted"]),
         ((1, 2, 3, 4, 3, 5), (2, 1, 2, 1, 1, 1), {"groups": 2, "pads": 1}, ["shifted"]),
@@ -101,8 +108,9 @@ def test_winograd_keeps_nearly_all_of_float32(rng):
     ("x_shape", "w_shape", "groups", "expected"),
     [
         ((1, 64, 56, 56), (64, 64, 3, 3), 1, "winograd"),
-        ((1, 256, 16, 16), (256, 256, 3, 3), 1, "winograd2"),
-        ((1, 512, 7, 7), (512, 512, 3, 3), 1, "matmul"),
+        ((1, 256, 16, 16), (256, 256, 3, 3), 1, "matmul_nchw"),
+        ((4, 256, 16, 16), (256, 256, 3, 3), 1, "winograd2"),
+        ((1, 512, 7, 7), (512, 512, 3, 3), 1, "matmul_nchw"),
         ((1, 3, 224, 224), (64, 3, 7, 7), 1, "direct"),
         ((1, 64, 56, 56), (256, 64, 1, 1), 1, "matmul"),
         ((1, 64, 56, 56), (64, 1, 5, 5), 64, "shifted"),
@@ -120,7 +128,7 @@ def test_winograd_is_not_offered_where_its_rounding_would_show():
     offered = [workloads_of(jaxops.conv, *shapes, dtype=dtype)[0] for dtype in (np.int32, np.float16)]
     with jaxops.use_precision("bfloat16"):
         offered += workloads_of(jaxops.conv, *shapes)
-    assert {each.candidates for each in offered} == {("direct", "direct_nchw", "matmul")}
+    assert {each.candidates for each in offered} == {("direct", "direct_nchw", "matmul", "matmul_nchw")}
     problem = forward.describe(*(np.empty(each, np.float32) for each in shapes), Window.checked((3, 3)), 1, False)
     assert choice.choose(problem, exact=True) == "direct"
 
