@@ -15,9 +15,8 @@ from jax import Array, lax
 from numpy.polynomial.polynomial import polyfromroots
 
 from jaxops._conv.problem import Problem
-from jaxops._materialize import materialized
+from jaxops._materialize import apart
 from jaxops._settings import current_precision
-from jaxops._windows import Window
 
 
 class Winograd:
@@ -56,15 +55,23 @@ class Winograd:
         axes = zip(problem.window.pads, problem.size, tiles, strict=True)
         pads = [(before, count * self.tile + 2 - size - before) for (before, _), size, count in axes]
         x = problem.window.with_pads(pads).pad(x)
-        # Each step puts its points in front, so the next axis to transform is always at the same place.
-        for _ in range(rank):
-            x = _combine(self._input, Window((span,), (self.tile,), (1,), ((0, 0),)).taps(x, first_axis=rank), 0)
+
+        def forwards(x: Array) -> Array:
+            """It puts its points in front, so the next axis to transform is always at the same place."""
+            reach = (x.shape[rank] - span) // self.tile * self.tile + 1
+            return _combine(
+                self._input, (lax.slice_in_dim(x, at, at + reach, self.tile, rank) for at in range(span)), 0
+            )
+
+        def backwards(axis: int, y: Array) -> Array:
+            return _combine(self._output, [lax.index_in_dim(y, at, axis, False) for at in range(span)], 2 * axis + 2)
+
+        x = apart(forwards, x)
+        x = forwards(x) if rank == 2 else x
         rows = x.reshape(span**rank, problem.batch * math.prod(tiles), problem.in_channels)
         y = jnp.matmul(rows, weights, precision=lax.Precision.HIGHEST)
         y = y.reshape(*[span] * rank, problem.batch, *tiles, problem.out_channels)
-        for axis in reversed(range(rank)):
-            y = _combine(self._output, [lax.index_in_dim(y, at, axis, False) for at in range(span)], 2 * axis + 2)
-            y = materialized(y) if axis else y
+        y = backwards(0, apart(functools.partial(backwards, 1), y) if rank == 2 else y)
         y = y.reshape(problem.batch, *(count * self.tile for count in tiles), problem.out_channels)
         return y[(slice(None), *map(slice, problem.window.output_sizes(problem.size)))]
 

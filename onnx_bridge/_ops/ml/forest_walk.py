@@ -12,8 +12,6 @@ from onnx_bridge._registry import op
 from onnx_bridge._runtime import trace
 from onnx_bridge._types import HostArray
 
-_LEVELS_PER_PASS = 2
-
 
 def _ordinals(x: Any) -> Any:
     """Floats as integers in the same order. Unlike floats in XLA, these compare exactly when subnormal."""
@@ -35,13 +33,17 @@ def _converted(values: HostArray, *, dtype: np.dtype) -> HostArray:
     return values.astype(dtype)
 
 
+def _packed(successors: HostArray, columns: HostArray, *, bits: int) -> HostArray:
+    return successors << bits | columns
+
+
 def _read(table: Array, indices: Array) -> Array:
     return table.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @op(
     "jaxops::WalkForest",
-    constant_inputs=["columns", "thresholds", "values"],
+    constant_inputs=["successors", "columns", "thresholds", "values"],
     padding=row_by_row,
     heavy=True,
     differentiable=False,
@@ -49,7 +51,7 @@ def _read(table: Array, indices: Array) -> Array:
 def walk_forest(
     x: Array,
     roots: Array,
-    successors: Array,
+    successors: HostArray,
     columns: HostArray,
     thresholds: HostArray,
     values: HostArray,
@@ -68,7 +70,11 @@ def walk_forest(
         raise ValueError(f"the trees read {features} features, got {x.shape[1]}")
     dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
     limits = trace.prepare(_threshold_ordinals, thresholds, columns, dtype=dtype, has_equality=has_equality)
-    leaf_values, tests = trace.prepare(_converted, values, dtype=dtype), trace.to_device(columns)
+    leaf_values = trace.prepare(_converted, values, dtype=dtype)
+    # Each read is a cache access for every row and tree, so a slot's test and successor share a word where they fit.
+    test_bits = int(columns.max(initial=0)).bit_length()
+    is_packed = len(successors) << test_bits <= 2**32
+    links = trace.prepare(_packed, successors, columns, bits=test_bits) if is_packed else trace.to_device(successors)
     lowest, highest = np.iinfo(limits.dtype).min, np.iinfo(limits.dtype).max
 
     def walk(block: Array) -> Array:
@@ -79,15 +85,16 @@ def walk_forest(
         shape = (*roots.shape, block.shape[0])
 
         def descend(_: Any, slots: Array) -> Array:
-            test, limit = _read(tests, slots), _read(limits, slots)
+            link, limit = _read(links, slots), _read(limits, slots)
+            test = link & np.uint32(2**test_bits - 1) if is_packed else _read(trace.to_device(columns), slots)
             row_starts = lax.broadcasted_iota(np.uint32, shape, 2) * picked.shape[1]
             value = _read(inputs, row_starts + (test >> 1 if has_equality else test))
             passed = value <= limit
             if has_equality:
                 passed &= (test & 1 == 0) | (value == limit) | (value == lowest)
-            return _read(successors, slots) + passed.astype(np.uint32)
+            return (link >> test_bits if is_packed else link) + passed.astype(np.uint32)
 
-        slots = lax.fori_loop(0, depth, descend, jnp.broadcast_to(roots[..., None], shape), unroll=_LEVELS_PER_PASS)
+        slots = lax.fori_loop(0, depth, descend, jnp.broadcast_to(roots[..., None], shape))
         reduce: Any = {"MIN": jnp.min, "MAX": jnp.max}.get(aggregate, jnp.sum)
         return reduce(_read(leaf_values, slots), 1).swapaxes(0, 1).reshape(block.shape[0], targets)
 
