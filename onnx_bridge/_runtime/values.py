@@ -34,7 +34,7 @@ def to_owned_numpy(value: Any) -> Any:
 
 
 def handed_over(results: Iterable[Any], inputs: Iterable[Any]) -> list[Any]:
-    """`to_owned_numpy` of each result, without copying the large ones that the device has just made for this run alone."""
+    """`to_owned_numpy` of each result, without copying the large ones that the device made for this run alone."""
     taken, owned = {id(value) for value in jax.tree.leaves(list(inputs))}, []
     for value in results:
         if not isinstance(value, jax.Array):
