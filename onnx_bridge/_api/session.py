@@ -1,53 +1,44 @@
 """Running a model with NumPy in and NumPy out, as ONNX Runtime's `InferenceSession` does."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-import onnx
 from jax.sharding import Mesh, PartitionSpec
 
-import jaxops
 from jaxops.extend import PRECISIONS
 from onnx_bridge._api.compat.binding import IOBinding, OrtValue, unwrapped
 from onnx_bridge._api.compat.options import ModelMetadata, NodeArg, RunOptions, SessionOptions
-from onnx_bridge._api.compat.overrides import read_with_options
 from onnx_bridge._api.compat.profiling import Profile, ProfiledProgram
 from onnx_bridge._api.compat.providers import device_for, providers_of
 from onnx_bridge._api.custom import CustomOps
 from onnx_bridge._api.explain import describe_steps, step_lines
 from onnx_bridge._api.feeds import check_names, checked_value, widened
-from onnx_bridge._api.imported import Imported
+from onnx_bridge._api.keywords import ScheduleSources, checked_buckets, checked_schedule, checked_sizes
+from onnx_bridge._api.loader import Loader
 from onnx_bridge._api.samples import check_dimensions
 from onnx_bridge._api.stores import CompiledFolder, open_store
 from onnx_bridge._api.warmup import Progress, warm_up
 from onnx_bridge._compile import disk_cache, forks
 from onnx_bridge._compile.environment import Call, Environment
-from onnx_bridge._compile.interrupts import Interruptible
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.placement import MeshPlacement, Placement, find_device
 from onnx_bridge._compile.values import Value, handed_over, start_fetching, to_device_array
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
-from onnx_bridge._graph.nodes import Model
 from onnx_bridge._graph.types import ValueType
-from onnx_bridge._loading.files import ModelFile, ModelSource
-from onnx_bridge._passes import optimize
+from onnx_bridge._loading.files import ModelSource
 from onnx_bridge._serve.ahead import start_ahead
 from onnx_bridge._serve.program import Program, main_program
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, object]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[str, object]]
-_ScheduleSource: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | Callable[[jaxops.Workload], str | None]
-ScheduleSources: TypeAlias = _ScheduleSource | list[_ScheduleSource] | tuple[_ScheduleSource, ...] | None
 
 _IDLE_KEYWORDS = {"read_config_from_model"}
 
@@ -106,75 +97,32 @@ class InferenceSession:
         else:
             placement = Placement(device_for(providers, provider_options) if device is None else find_device(device))
         self._options = sess_options or SessionOptions()
-        self._chosen, self._custom_ops, self._merge_weights = outputs, custom_ops, not weight_sharding
         self._profile = Profile(self._options.profile_file_prefix) if self._options.enable_profiling else None
         self._folder = CompiledFolder.find(path_or_bytes)
         if self._folder is not None:
             path_or_bytes = self._folder.model
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
-        with self._loading():
+        self._name = self._model_path or "the model"
+        self._loader = Loader(self._options, outputs, custom_ops, name=self._name, merge_weights=not weight_sharding)
+        with self._loader.working():
             disk_cache.heal()
-            file = read_with_options(path_or_bytes, self._options)
-            imported = self._import(file, ())
-        self._inputs = {
-            name: self._fixed(each) for name, each in imported.inputs.items() if name not in imported.unused
-        }
-        self._outputs, self._defaults = imported.outputs, imported.defaults
-        self._positions = {name: at for at, (name, _) in enumerate(self._outputs)}
-        self._also_accepted = {*imported.unused, *imported.defaults}
-        self._overridable = list(imported.defaults) if file.proto.ir_version >= 4 else []
-        self._metadata = _metadata(file.proto)
-        # Feeding an initializer loads the model again with it as an input, so only then is the source kept.
-        self._source = _lasting(path_or_bytes) if self._defaults else None
-        model = imported.model
-        del file, imported  # the parsed file holds a copy of every weight
-        if isinstance(placement, MeshPlacement):
-            placement.check_rules(model.constants)
-        with self._loading():
-            model = self._optimized(model)
-        sizes = _bucket_sizes(buckets, self._inputs)
+            model, self._signature = self._loader.read(path_or_bytes)
+            if isinstance(placement, MeshPlacement):
+                placement.check_rules(model.constants)
+            model = self._loader.optimized(model)
+        self._inputs, self._defaults = self._signature.inputs, self._signature.defaults
+        self._positions = {name: at for at, (name, _) in enumerate(self._signature.outputs)}
+        self._also_accepted = {*self._signature.unused, *self._defaults}
         self._lock = threading.Lock()
         threads = max(getattr(self._options, "intra_op_num_threads", 0), 0)
         self._plain_call = Call(may_poll=threads != 1)
         background = background and threads != 1 and os.environ.get("JAXOPS_BACKGROUND", "").strip() != "0"
-        settings = (buckets is not False, sizes, precision, _schedule(schedule))
-        with self._loading():
+        settings = (buckets is not False, checked_buckets(buckets, self._inputs), precision, checked_schedule(schedule))
+        with self._loader.working():
             self._start(Environment(model, placement, *settings, threads=threads, background=background))
         if self._profile is not None:
             self._profile.record("session_initialization", self._profile.origin)
             weakref.finalize(self, self._profile.end)
-
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            with Interruptible():
-                yield
-        except (jax.errors.JaxRuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise ExecutionError(f"out of memory while loading {self._model_path or 'the model'}. {error}") from error
-
-    def _import(self, file: ModelFile, fed: Collection[str]) -> Imported:
-        imported = Imported(file, self._chosen, self._custom_ops, fed)
-        constants = imported.model.constants
-        for name, value in getattr(self._options, "_initializers", {}).items():
-            if name in constants and (value.dtype, value.shape) != (constants[name].dtype, constants[name].shape):
-                raise InputError(
-                    f"initializer '{name}' is {constants[name].dtype}{list(constants[name].shape)} in the file"
-                )
-            constants.update({name: value} if name in constants else {})
-        return imported
-
-    def _optimized(self, model: Model) -> Model:
-        optimize(model, merge_weights=self._merge_weights)
-        # A pass's recursive closure keeps its model until a garbage collection. Leave it an empty one.
-        result = dataclasses.replace(model)
-        vars(model).clear()
-        return result
-
-    def _fixed(self, declared: ValueType) -> ValueType:
-        sizes = getattr(self._options, "_dimensions", {})
-        return dataclasses.replace(declared, shape=declared.shape and tuple(sizes.get(d, d) for d in declared.shape))
 
     def _start(self, environment: Environment) -> None:
         self._environment, self._program = environment, self._main_program(environment, self._folder)
@@ -269,7 +217,7 @@ class InferenceSession:
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             if is_out_of_memory(error) and (results := list(program.largest_results())):
                 raise max(results, key=lambda each: each.size).out_of_memory(error) from error
-            raise ExecutionError(f"XLA could not run {self._model_path or 'the model'}: {error}") from error
+            raise ExecutionError(f"XLA could not run {self._name}: {error}") from error
 
     def _position(self, name: str) -> int:
         if (position := self._positions.get(name)) is None:
@@ -280,10 +228,9 @@ class InferenceSession:
         return position
 
     def _variant(self, fed: frozenset[str]) -> Program:
-        with self._loading(), self._lock:
+        with self._loader.working(), self._lock:
             if fed not in self._variants:
-                model = self._import(read_with_options(self._source, self._options), fed).model  # type: ignore[arg-type]
-                model = self._optimized(model)
+                model = self._loader.optimized(self._loader.read_again(fed))
                 self._variants[fed] = self._main_program(dataclasses.replace(self._environment, model=model))
             return self._variants[fed]
 
@@ -307,7 +254,8 @@ class InferenceSession:
         environment = self._environment
         given: Mapping[str, object] = sizes or {name: each for name, each in environment.buckets.items() if each}
         wanted = {
-            name: _sizes(name, [each] if isinstance(each, (int, np.integer)) else each) for name, each in given.items()
+            name: checked_sizes(name, [each] if isinstance(each, (int, np.integer)) else each)
+            for name, each in given.items()
         }
         check_dimensions(self._inputs, wanted)
         with jax.enable_x64(True):
@@ -333,13 +281,13 @@ class InferenceSession:
         return _described(self._inputs.items())
 
     def get_outputs(self) -> list[NodeArg]:
-        return _described(self._outputs)
+        return _described(self._signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _described((name, self._defaults[name]) for name in self._overridable)
+        return _described((name, self._defaults[name]) for name in self._signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return self._signature.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._options
@@ -396,46 +344,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_refuse_runs_if_stranded)
 
 
-def _lasting(source: ModelSource) -> ModelSource:
-    """`source` in a form that the caller cannot change, and that holds in any working directory."""
-    if isinstance(source, (str, os.PathLike)):
-        return Path(source).absolute()
-    return source.SerializeToString() if isinstance(source, onnx.ModelProto) else bytes(source)
-
-
 def _described(values: Iterable[tuple[str, ValueType]]) -> list[NodeArg]:
     return [NodeArg(name, str(declared), list(declared.shape or ())) for name, declared in values]
-
-
-def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
-    custom = {entry.key: entry.value for entry in proto.metadata_props}
-    version = proto.model_version if proto.HasField("model_version") else np.iinfo(np.int64).max
-    graph = proto.graph
-    return ModelMetadata(
-        proto.producer_name, graph.name, proto.domain, proto.doc_string, graph.doc_string, version, custom
-    )
-
-
-def _sizes(name: str, given: object) -> list[int]:
-    sizes: list[Any] = list(given) if isinstance(given, Iterable) else [None]
-    if not all(isinstance(size, (int, np.integer)) and size >= 0 for size in sizes):
-        raise InputError(f"the sizes for {name!r} must be a list of whole numbers, got {given!r}")
-    return sorted(set(map(int, sizes)))
-
-
-def _bucket_sizes(buckets: object, inputs: Mapping[str, ValueType]) -> dict[str, list[int]]:
-    if buckets is None or isinstance(buckets, bool):
-        return {}
-    if not isinstance(buckets, Mapping):
-        raise InputError(f"buckets must be False, or map dimensions' names to lists of sizes; got {buckets!r}")
-    check_dimensions(inputs, buckets)
-    return {name: _sizes(name, given or ()) for name, given in buckets.items() if given is not True}
-
-
-def _schedule(sources: ScheduleSources) -> jaxops.Schedule | None:
-    if sources is None:
-        return None
-    try:
-        return jaxops.Schedule(*(sources if isinstance(sources, (list, tuple)) else [sources]))
-    except jaxops.ScheduleError as error:
-        raise InputError(str(error)) from None

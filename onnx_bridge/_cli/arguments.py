@@ -3,7 +3,7 @@
 import itertools
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -18,6 +18,8 @@ from onnx_bridge._graph.errors import InputError, UnsupportedError
 from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.files import read_model
 from onnx_bridge._loading.structure import all_tensors
+
+_LONGEST_RANGE = 2**20
 
 Model = Annotated[str, typer.Argument(help="A path, or hf://owner/repo/file.onnx.", show_default=False)]
 Inputs = Annotated[
@@ -72,21 +74,49 @@ def model_path(model: str) -> Path:
     return path
 
 
-def sweep(arguments: Sequence[str] | None) -> list[dict[str, int]]:
-    """Every combination of the sizes in arguments such as "batch=1,8" or "batch=2, sequence=64"."""
+def _sizes(
+    arguments: Sequence[str] | None, read: Callable[[str], Sequence[int] | None], form: str
+) -> dict[str, list[int]]:
+    """The sizes that `read` finds between the commas, by name. `form` describes what it takes."""
     sizes: dict[str, list[int]] = {}
     for argument in arguments or ():
         name = None
         for part in re.split(r"[,;]", argument.strip().rstrip(",;")):
-            named, equals, number = (each.strip() for each in part.rpartition("="))
+            named, equals, text = (each.strip() for each in part.rpartition("="))
             if equals and named in sizes:
                 raise InputError(f"--dim gives {named!r} twice")
             name = named if equals else name
-            if not name or not re.fullmatch(r"0|[1-9][0-9]{0,17}", number):
-                raise InputError(
-                    f"--dim takes NAME=SIZE with a plain whole number, such as batch=1024; got '{argument}'"
-                )
-            sizes.setdefault(name, []).append(int(number))
+            if not name or (found := read(text)) is None:
+                raise InputError(f"--dim takes {form}; got '{argument}'")
+            sizes.setdefault(name, []).extend(found)
+    return sizes
+
+
+def _size(text: str) -> list[int] | None:
+    return [int(text)] if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else None  # so "1,024" is not two sizes
+
+
+def _span(text: str) -> range | None:
+    low, colon, high = (each.strip() for each in text.partition(":"))
+    if not _size(low) or (colon and not _size(high)):
+        return None
+    if not 0 <= int(high or low) - int(low) <= _LONGEST_RANGE:
+        raise InputError(f"a range goes from low to high, over at most {_LONGEST_RANGE} sizes; got '{text}'")
+    return range(int(low), int(high or low) + 1)
+
+
+def ranges(arguments: Sequence[str] | None) -> dict[str, list[int]]:
+    """The sizes in arguments such as "sequence=1:512", "batch=1,8" or "batch=1:4, sequence=64". Both ends count.
+
+    >>> ranges(["batch=1,8", "n = 2:4"])
+    {'batch': [1, 8], 'n': [2, 3, 4]}
+    """
+    return _sizes(arguments, _span, "NAME=SIZE or NAME=LOW:HIGH with plain whole numbers, such as sequence=1:512")
+
+
+def sweep(arguments: Sequence[str] | None) -> list[dict[str, int]]:
+    """Every combination of the sizes in arguments such as "batch=1,8" or "batch=2, sequence=64"."""
+    sizes = _sizes(arguments, _size, "NAME=SIZE with a plain whole number, such as batch=1024")
     return [dict(zip(sizes, each, strict=True)) for each in itertools.product(*sizes.values())]
 
 

@@ -1,7 +1,6 @@
 """`jaxops compile`."""
 
 import contextlib
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,8 +16,6 @@ from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, complain, say, show_table, size
 from onnx_bridge._cli.tools.targets import Absent, Report, compile_for
 from onnx_bridge._graph.errors import InputError
-
-_LONGEST_RANGE = 2**20
 
 
 def compile(
@@ -48,7 +45,7 @@ def compile(
             raise InputError("--target writes nothing and runs on no device, so it takes neither --output nor --device")
         absent, path = Absent(target), arguments.model_path(model)
         session = InferenceSession(path, precision=precision, schedule=schedule or None, background=False)  # type: ignore[arg-type]
-        largest = {name: max(each) for name, each in ranges(dim).items()}
+        largest = {name: max(each) for name, each in arguments.ranges(dim).items()}
         feed = arguments.make_feed(path, session._inputs, arguments.read_inputs(inputs, session._inputs), largest)
         with Steps() as steps:
             steps.begin(f"Compiling for {target}")
@@ -56,7 +53,7 @@ def compile(
         raise typer.Exit(not _report(target, *found))
     if output is None:
         raise InputError("give a folder with --output, or a device to report on with --target")
-    sizes, options = ranges(dim), SessionOptions()
+    sizes, options = arguments.ranges(dim), SessionOptions()
     options.intra_op_num_threads = threads
     with _replacing(output.expanduser()) as scratch:
         folder = CompiledFolder.create(scratch, arguments.model_path(model))
@@ -94,29 +91,6 @@ def _report(target: str, reports: Sequence[Report], calls: int) -> bool:
         f"Round trips to the host in a run: {trips}" + (f", and one for each turn of {loops} loops." if loops else "."),
     )
     return True
-
-
-def ranges(given: Sequence[str] | None) -> dict[str, list[int]]:
-    """The sizes in arguments such as "sequence=1:512", "batch=1,8" or "batch=1:4, sequence=64". Both ends count.
-
-    >>> ranges(["batch=1,8", "n = 2:4"])
-    {'batch': [1, 8], 'n': [2, 3, 4]}
-    """
-    sizes: dict[str, list[int]] = {}
-    for argument in given or ():
-        name = None
-        for part in re.split(r"[,;]", argument.strip().rstrip(",;")):
-            named, equals, span = (each.strip() for each in part.rpartition("="))
-            if equals and named in sizes:
-                raise InputError(f"--dim gives {named!r} twice")
-            name, ends = named if equals else name, re.fullmatch(r"([0-9]{1,9})(?:\s*:\s*([0-9]{1,9}))?", span)
-            if not name or ends is None:
-                raise InputError(f"--dim takes NAME=SIZE or NAME=LOW:HIGH, such as sequence=1:512; got '{argument}'")
-            low, high = int(ends[1]), int(ends[2] or ends[1])
-            if not 0 <= high - low <= _LONGEST_RANGE:
-                raise InputError(f"a range goes from low to high, over at most {_LONGEST_RANGE} sizes; got '{part}'")
-            sizes.setdefault(name, []).extend(range(low, high + 1))
-    return sizes
 
 
 @contextlib.contextmanager

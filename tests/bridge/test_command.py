@@ -69,6 +69,8 @@ def test_run_reads_and_saves_arrays(command, argument):
         (["run", "model.onnx", "--device", "quantum"], "a device is"),
         (["run", "model.onnx", "--dim", "bach=2"], "no open dimension named 'bach'"),
         (["run", "model.onnx", "--dim", "batch=1,024"], "plain whole number"),
+        (["compile", "model.onnx", "--dim", "batch=1:1,024", "-o", "folder"], "plain whole number"),
+        (["compile", "model.onnx", "--dim", "batch=8:1", "-o", "folder"], "from low to high"),
         (["run", "model.onnx", "--dim", "batch=1,2"], "one size"),
         (["run", "model.onnx", "--dim", "batch=-1"], "plain whole number"),
         (["run", "model.onnx", "-i", "model.onnx"], "not a whole .npy or .npz"),

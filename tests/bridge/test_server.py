@@ -20,7 +20,7 @@ import onnx
 import pytest
 
 from onnx_bridge import BridgeError, CustomOps, ExecutionError, InferenceSession, _cli, register_op
-from onnx_bridge._api import session as _session
+from onnx_bridge._api import loader
 from onnx_bridge._compile import disk_cache
 from onnx_bridge._compile.lowering import Draft
 from tests.harness import classifier, parse, with_weights
@@ -160,7 +160,7 @@ def test_ctrl_c_counts_even_if_its_exception_is_lost(place, loss, ctrl_c, monkey
 
     register_op("Lose", lose, domain="com.microsoft", host=place == "loop", scope=(scope := CustomOps()))
     if place == "load":
-        monkeypatch.setattr(_session, "optimize", lose)
+        monkeypatch.setattr(loader, "optimize", lose)
     loop = (
         'Loop(two, "", x) <body = b (int64 i, bool c, s) => (bool d, t) { d = Identity(c)  t = com.microsoft.Lose(s) }>'
     )
@@ -190,7 +190,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler(ctrl_c, monkeypatch):
 def test_a_program_keeps_its_own_signal_handler(ctrl_c, monkeypatch):
     calls = []
     signal.signal(signal.SIGINT, lambda *_: calls.append(1))
-    monkeypatch.setattr(_session, "optimize", lambda *_, **__: ctrl_c())
+    monkeypatch.setattr(loader, "optimize", lambda *_, **__: ctrl_c())
     InferenceSession(parse(NEGATE))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     assert calls == [1]
@@ -248,7 +248,7 @@ def test_a_stage_beyond_the_machine_names_its_largest_node(monkeypatch):
         session.run(None, {"x": np.ones((512, 1), np.float32)})
 
 
-@pytest.mark.parametrize("place", ["onnx_bridge._api.session.optimize", "onnx_bridge._cli.arguments.make_feed"])
+@pytest.mark.parametrize("place", ["onnx_bridge._api.loader.optimize", "onnx_bridge._cli.arguments.make_feed"])
 def test_the_command_reports_a_lack_of_memory_in_a_sentence(place, tmp_path, monkeypatch, capsys):
     onnx.save(parse(NEGATE), tmp_path / "model.onnx")
     monkeypatch.setattr(place, lambda *_, **__: np.empty(2**60, np.uint8))

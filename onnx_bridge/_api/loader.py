@@ -1,0 +1,126 @@
+"""From what a session is given to an optimised model, with the signature that the file declares."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnx
+
+from onnx_bridge._api.compat.options import ModelMetadata, SessionOptions
+from onnx_bridge._api.compat.overrides import read_with_options
+from onnx_bridge._api.custom import CustomOps
+from onnx_bridge._api.imported import Imported
+from onnx_bridge._compile.interrupts import Interruptible
+from onnx_bridge._compile.memory import is_out_of_memory
+from onnx_bridge._graph.errors import ExecutionError, InputError
+from onnx_bridge._graph.nodes import Model
+from onnx_bridge._graph.types import ValueType
+from onnx_bridge._loading.files import ModelFile, ModelSource
+from onnx_bridge._passes import optimize
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """What a model takes and gives.
+
+    Attributes:
+        defaults: the inputs that have an initializer.
+        overridable: those of them that ONNX Runtime lists.
+        unused: the inputs that no chosen output depends on.
+    """
+
+    inputs: dict[str, ValueType]
+    outputs: list[tuple[str, ValueType]]
+    defaults: dict[str, ValueType]
+    overridable: list[str]
+    unused: set[str]
+    metadata: ModelMetadata
+
+
+class Loader:
+    """Loads a session's model, and loads it again for each set of initializers that a caller feeds."""
+
+    def __init__(
+        self,
+        options: SessionOptions,
+        outputs: Sequence[str] | None,
+        custom_ops: CustomOps | None,
+        *,
+        name: str,
+        merge_weights: bool,
+    ) -> None:
+        self._options, self._outputs, self._custom_ops = options, outputs, custom_ops
+        self._name, self._merge_weights = name, merge_weights
+        self._source: ModelSource | None = None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """A block that Ctrl-C stops, and in which a lack of memory is blamed on the model."""
+        try:
+            with Interruptible():
+                yield
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ExecutionError(f"out of memory while loading {self._name}. {error}") from error
+
+    def read(self, source: ModelSource) -> tuple[Model, Signature]:
+        """The model before any pass. The parsed file, which may hold a copy of every weight, is gone afterwards."""
+        file = read_with_options(source, self._options)
+        imported = self._import(file, ())
+        self._source = _lasting(source) if imported.defaults else None
+        return imported.model, Signature(
+            {name: self._fixed(each) for name, each in imported.inputs.items() if name not in imported.unused},
+            imported.outputs,
+            imported.defaults,
+            list(imported.defaults) if file.proto.ir_version >= 4 else [],
+            imported.unused,
+            _metadata(file.proto),
+        )
+
+    def read_again(self, fed: Collection[str]) -> Model:
+        """The model with the initializers `fed` as inputs."""
+        assert self._source is not None, "it is kept whenever an input has an initializer"
+        return self._import(read_with_options(self._source, self._options), fed).model
+
+    def optimized(self, model: Model) -> Model:
+        optimize(model, merge_weights=self._merge_weights)
+        # A pass's recursive closure keeps its model until a garbage collection. Leave it an empty one.
+        result = dataclasses.replace(model)
+        vars(model).clear()
+        return result
+
+    def _import(self, file: ModelFile, fed: Collection[str]) -> Imported:
+        imported = Imported(file, self._outputs, self._custom_ops, fed)
+        constants = imported.model.constants
+        for name, value in getattr(self._options, "_initializers", {}).items():
+            if name in constants and (value.dtype, value.shape) != (constants[name].dtype, constants[name].shape):
+                raise InputError(
+                    f"initializer '{name}' is {constants[name].dtype}{list(constants[name].shape)} in the file"
+                )
+            constants.update({name: value} if name in constants else {})
+        return imported
+
+    def _fixed(self, declared: ValueType) -> ValueType:
+        sizes = getattr(self._options, "_dimensions", {})
+        return dataclasses.replace(declared, shape=declared.shape and tuple(sizes.get(d, d) for d in declared.shape))
+
+
+def _lasting(source: ModelSource) -> ModelSource:
+    """`source` in a form that the caller cannot change, and that holds in any working directory."""
+    if isinstance(source, (str, os.PathLike)):
+        return Path(source).absolute()
+    return source.SerializeToString() if isinstance(source, onnx.ModelProto) else bytes(source)
+
+
+def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
+    custom = {entry.key: entry.value for entry in proto.metadata_props}
+    version = proto.model_version if proto.HasField("model_version") else np.iinfo(np.int64).max
+    graph = proto.graph
+    return ModelMetadata(
+        proto.producer_name, graph.name, proto.domain, proto.doc_string, graph.doc_string, version, custom
+    )
