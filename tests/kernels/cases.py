@@ -517,6 +517,24 @@ def ranking(rng):
     return Case(lambda x: jaxops.top_k(x, k, largest=largest), (x,), exact=True)
 
 
+def suppression(rng):
+    """Whole coordinates make ties, and leave no overlap within rounding of the threshold."""
+    images, classes, size = pick(rng, [1, 2]), pick(rng, [1, 3]), pick(rng, (*SIZES, 700))
+    boxes = np.round(floats(rng, images, size, 4, special=rng.random() < 0.5) * 4)
+    scores = np.round(floats(rng, images, classes, size, special=True) * 9)
+    options = {"score_threshold": pick(rng, [None, 0.0]), "max_per_class": pick(rng, [None, 1, 20])}
+    options |= {"iou_threshold": pick(rng, [0.0, 0.25, 0.5, 1.0]), "center_boxes": bool(rng.integers(2))}
+    return Case(functools.partial(jaxops.non_max_suppression, **options), (boxes, scores), exact=True)
+
+
+def regions(rng):
+    count, x = pick(rng, SIZES), floats(rng, 2, pick(rng, [1, 9]), 14, pick(rng, (*SIZES, 300)), special=True)
+    boxes = np.round(floats(rng, count, 4, special=rng.random() < 0.5) * pick(rng, [50, 50, 3000])) / 8 + 5
+    options = {"sampling_ratio": pick(rng, [0, 0, 2]), "reduction": pick(rng, ["mean", "max"])}
+    options |= {"aligned": bool(rng.integers(2)), "spatial_scale": 0.5, "output_size": (2, 4), "channels_last": True}
+    return Case(functools.partial(jaxops.roi_align, **options), (x, boxes, rng.choice([0, 0, 1, 1, -1, 2], count)))
+
+
 PRODUCTS = (dense, conv, integer_matmul, integer_conv, separable, blocks)  # each instruction set has its own arithmetic
 OTHERS = (
     cache,
@@ -540,6 +558,8 @@ OTHERS = (
     summed_loss,
     selection,
     ranking,
+    suppression,
+    regions,
 )
 
 

@@ -1,5 +1,7 @@
 """Non-maximum suppression, a tile of candidates at a time, so that memory is linear and work follows the result."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,6 +12,7 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import fill, match, raw, refit, require_static
 from jaxops._core.settings import current_platform
+from jaxops._kernels.cpu import boxes as cpu_boxes
 from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape
 from jaxops._ops.dynamic.overlap import corners, overlaps, survivors
 from jaxops._ops.dynamic.ranking import best_indices
@@ -125,20 +128,29 @@ def _kept_positions(
 ) -> tuple[Array, Array]:
     """The flat positions in `scores` of the boxes kept, then zeros; and their number. `most` bounds `limit`."""
     _check_shapes(boxes.shape, scores.shape)
-    images, classes, size = scores.shape
-    dtype, capacity, tile = position_dtype(scores.size + _TILE), images * classes * most, min(size, _TILE)
+    images, classes, _ = scores.shape
+    dtype, capacity = position_dtype(scores.size + _TILE), images * classes * most
     if capacity == 0:
         return jnp.zeros(0, dtype), jnp.zeros((), dtype)
     boxes, scores = (x.astype(_working_type(x.dtype)) for x in (boxes, scores))
     room = jnp.clip(signed(jnp.asarray(limit)), 0, most).astype(dtype).reshape(())
-    overlap = lax.stop_gradient(jnp.asarray(iou, boxes.dtype)).reshape(())
-    boxes, scores = lax.stop_gradient((boxes.reshape(images * size, 4), scores.reshape(images * classes, size)))
+    overlap = jnp.asarray(iou, boxes.dtype).reshape(())
+    least = None if threshold is None else jnp.asarray(threshold, scores.dtype).reshape(())
+    definition = functools.partial(_by_tiles, most=most, center=center)
+    arguments = lax.stop_gradient((boxes, scores, room, overlap, least))
+    return cpu_boxes.suppress(*arguments, capacity=capacity, center=center, definition=definition)
+
+
+def _by_tiles(
+    boxes: Array, scores: Array, room: Array, overlap: Array, threshold: Array | None, *, most: int, center: bool
+) -> tuple[Array, Array]:
+    (images, classes, size), dtype = scores.shape, room.dtype
+    capacity, tile, scores = images * classes * most, min(size, _TILE), scores.reshape(images * classes, size)
     # Costs rank from the smallest up, where NaN comes last: it marks what is not, or no longer, a candidate.
-    costs = -scores
-    if threshold is not None:
-        costs = jnp.where(scores > jnp.asarray(threshold, scores.dtype).reshape(()), costs, jnp.nan)
+    costs = -scores if threshold is None else jnp.where(scores > threshold, -scores, jnp.nan)
     if current_platform() != "cpu":
-        return suppress_all_rows(boxes.reshape(images, size, 4), costs, room, overlap, most=most, center=center)
+        return suppress_all_rows(boxes, costs, room, overlap, most=most, center=center)
+    boxes = boxes.reshape(images * size, 4)
     candidates = jnp.sum(~jnp.isnan(costs), axis=1, dtype=dtype)
     lane = lax.iota(dtype, tile)
 

@@ -12,6 +12,7 @@ from jaxops._core.choices import check_choice
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.rules import aware
+from jaxops._kernels.cpu import boxes as cpu_boxes
 from jaxops._ops.interpolation import Tap, axis_taps, unfused
 from jaxops._ops.regions.loop import Pooling, pool_boxes
 from jaxops._ops.regions.operands import checked_size, over_boxes
@@ -53,8 +54,22 @@ def roi_align(
     sampler = _Bilinear(sampling_ratio, aligned, averages=reduction == "mean")
     pooling = Pooling(sampler, checked_size(output_size), reduction == "max", sampling_ratio**2 or None)
 
+    def definition(x: Array, boxes: Array, images: Array, sizes: Array) -> Array:
+        return pool_boxes(x, _scaled(boxes, spatial_scale) - (0.5 if aligned else 0), images, list(sizes), pooling)
+
     def pool(x: Array, boxes: Array, images: Array, sizes: Sequence[Array]) -> Array:
-        return pool_boxes(x, _scaled(boxes, spatial_scale) - (0.5 if aligned else 0), images, sizes, pooling)
+        return cpu_boxes.align(
+            x,
+            boxes,
+            images,
+            jnp.stack([jnp.asarray(size, np.int32) for size in sizes]),
+            bins=pooling.bins,
+            scale=spatial_scale,
+            ratio=sampling_ratio,
+            aligned=aligned,
+            averages=sampler.averages,
+            definition=definition,
+        )
 
     return over_boxes(pool, x, boxes, batch_indices, channels_last)
 

@@ -5,6 +5,7 @@
 
 // clang-format off
 #define EACH_KERNEL(X) \
+  X(align_boxes) \
   X(append_to_caches) \
   X(attention) \
   X(concatenate) \
@@ -20,6 +21,7 @@
   X(recurrent) \
   X(softmax) \
   X(sum_picks) \
+  X(suppress_boxes) \
   X(top_k) \
   X(transpose_matrices) \
   X(true_positions) \

@@ -23,12 +23,6 @@ INLINE uint64_t as_bits(const uint8_t* mask, int64_t count) {
   return bits;
 }
 
-// Integers that compare as the floats do, where both zeros are equal, and all NaNs are equal and largest.
-INLINE Ints order_keys(Floats x, bool largest) {
-  const Ints size = Ints(x) & 0x7fffffff, keys = size > 0x7f800000 ? splat(0x7fc00000) : Ints(x) < 0 ? -size : size;
-  return largest ? keys : -keys;
-}
-
 }  // namespace
 
 // The first positions at which the mask is true, then the attribute "fill"; and how many are true.
@@ -95,7 +89,7 @@ void top_k(const Call& call) {
         UNROLL
         for (int part = 0; part < 4; ++part)
           beats |= order_keys(load(data + row * size + at + part * kLanes), largest) > bar;
-        if (!across_lanes(beats, [](Ints a, Ints b) { return a | b; })) continue;
+        if (!any_lane(beats)) continue;
         for (int part = 0; part < 4; ++part) consider(at + part * kLanes, kLanes);
       }
       for (; at < size; at += kLanes) consider(at, lanes_of(size - at));

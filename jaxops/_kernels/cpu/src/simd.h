@@ -115,6 +115,16 @@ INLINE float lane_sum(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
 
+INLINE bool any_lane(Ints mask) {
+  return across_lanes(mask, [](Ints a, Ints b) { return a | b; });
+}
+
+// Integers that compare as the floats do, where both zeros are equal, and all NaNs are equal and largest.
+INLINE Ints order_keys(Floats x, bool largest) {
+  const Ints size = Ints(x) & 0x7fffffff, keys = size > 0x7f800000 ? splat(0x7fc00000) : Ints(x) < 0 ? -size : size;
+  return largest ? keys : -keys;
+}
+
 template <int Span, bool Upper>
 constexpr int exchanged(int lane) {
   return (lane & Span ? kLanes + lane - Span : lane) + (Upper ? Span : 0);
