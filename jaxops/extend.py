@@ -16,6 +16,8 @@ from jaxops._core.machine import aligned_empty, core_count
 from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import (
+    AnyArray,
+    Plain,
     align,
     as_tensor,
     fill,
@@ -34,6 +36,8 @@ from jaxops._core.padding import (
     require_static,
     reserve,
     spoiled,
+    static_shape,
+    static_size,
     valid,
     with_axis,
 )
@@ -44,6 +48,7 @@ from jaxops._core.shapes import permutation, range_length, reshaped, slice_exten
 from jaxops._core.size import (
     Dim,
     NeedsExact,
+    Number,
     Size,
     ancestors,
     apply,
@@ -135,6 +140,8 @@ from jaxops._ops.spectral_weights import cosine_window, frequency_bins
 
 __all__ = [  # noqa: RUF022  grouped by purpose
     # Declaring an operator, and the common kinds of padding rule
+    "AnyArray",
+    "Plain",
     "Rule",
     "Tensor",
     "TensorLike",
@@ -171,10 +178,13 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "require_static",
     "reserve",
     "spoiled",
+    "static_shape",
+    "static_size",
     "valid",
     "with_axis",
     # Run-time sizes
     "Dim",
+    "Number",
     "NeedsExact",
     "Size",
     "ancestors",

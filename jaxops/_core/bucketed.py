@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxops._core.axes import normalize_axes
 from jaxops._core.buckets import bucket
 from jaxops._core.dispatch import is_on_tape, is_whole
 from jaxops._core.padded import Padded
-from jaxops._core.padding import padded, refit
+from jaxops._core.padding import Plain, padded, refit
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.size import Dim, NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace
@@ -28,7 +29,7 @@ _ADVICE = (
 )
 
 
-def bucketed(function: Callable[P, Any], in_axes: InAxes = 0) -> Callable[P, Any]:
+def bucketed(function: Callable[P, object], in_axes: InAxes = 0) -> Callable[P, Any]:
     """Jit `function` so that some axes of its arguments may vary in size, with few compilations.
 
     Each varying axis is padded to a power of two, and `function` gets that argument as a `Padded`. It may use the
@@ -46,10 +47,10 @@ def bucketed(function: Callable[P, Any], in_axes: InAxes = 0) -> Callable[P, Any
     """
     if not callable(function):
         raise TypeError(f"bucketed needs a function, got {type(function).__name__}")
-    families: dict[Any, _Family] = {}
+    families: dict[Hashable, _Family] = {}
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def call(*args: P.args, **kwargs: P.kwargs) -> object:
         leaves, structure = jax.tree.flatten((args, kwargs), is_whole)
         leaves = [x.trim() if isinstance(x, Padded) else x for x in leaves]
         places = [(at, axis) for at, axes in enumerate(_varying_axes(in_axes, args)) for axis in axes]
@@ -65,7 +66,7 @@ def _is_traced(x: object) -> bool:
     return isinstance(x, (Array, np.ndarray, np.generic, int, float, complex))
 
 
-def _varying_axes(in_axes: Any, args: tuple[Any, ...]) -> Iterator[tuple[int, ...]]:
+def _varying_axes(in_axes: InAxes, args: tuple[object, ...]) -> Iterator[tuple[int, ...]]:
     """The axes that `in_axes` names, for each leaf of `args`."""
     if not isinstance(in_axes, (list, tuple)):
         in_axes = [in_axes] * len(args)
@@ -77,7 +78,7 @@ def _varying_axes(in_axes: Any, args: tuple[Any, ...]) -> Iterator[tuple[int, ..
         yield from _axes_of_leaves(axes, argument)
 
 
-def _axes_of_leaves(axes: Any, value: Any) -> Iterator[tuple[int, ...]]:
+def _axes_of_leaves(axes: InAxes, value: object) -> Iterator[tuple[int, ...]]:
     leaves = jax.tree.leaves(value, is_whole)
     is_leaf = len(leaves) == 1 and leaves[0] is value
     if axes is None or isinstance(axes, int) or is_leaf:
@@ -102,14 +103,14 @@ def _axes_of_leaves(axes: Any, value: Any) -> Iterator[tuple[int, ...]]:
 class _Family:
     """All that is compiled for arguments of one structure."""
 
-    function: Callable[..., Any]
-    structure: Any
-    static: tuple[Any, ...]
+    function: Callable[..., object]
+    structure: PyTreeDef
+    static: tuple[object, ...]
     exact: set[Place] = dataclasses.field(default_factory=set)
-    variants: dict[Any, list["_Variant"]] = dataclasses.field(default_factory=dict)
+    variants: dict[Hashable, list["_Variant"]] = dataclasses.field(default_factory=dict)
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
-    def call(self, arrays: list[Any], varying: list[Place]) -> Any:
+    def call(self, arrays: list[Any], varying: list[Place]) -> object:
         places = [place for place in varying if place not in self.exact]
         numbers = [arrays[at].shape[axis] for at, axis in places]
         held = [list(np.shape(x)) for x in arrays]
@@ -138,7 +139,7 @@ class _Family:
         return variant.results(outputs, variant.shape_pass(numbers))
 
 
-def _extended(x: Any, shape: tuple[int, ...]) -> Any:
+def _extended(x: Plain, shape: tuple[int, ...]) -> Plain:
     """On the device this would compile once for each size, so the host does it unless `x` is being traced."""
     if np.shape(x) == shape:
         return x
@@ -165,11 +166,11 @@ class _Variant:
 
     def __init__(self, family: _Family, places: list[Place], numbers: list[int]) -> None:
         self.shape_pass: ShapePass
-        self._structure: Any
+        self._structure: PyTreeDef
         self._family, self._places, self._numbers = family, places, numbers
         self.jitted = jax.jit(self._traced)
 
-    def _traced(self, root_values: Array, operands: list[Any]) -> list[Any]:
+    def _traced(self, root_values: Array, operands: list[Any]) -> list[object]:
         with _Trace().active() as trace:
             shapes: dict[int, list[Dim]] = {at: list(operands[at].shape) for at, _ in self._places}
             roots = []
@@ -187,13 +188,13 @@ class _Variant:
             wanted: list[Size] = []
             for at, x in enumerate(results):
                 if isinstance(x, (Padded, Size)) and is_on_tape(x):
-                    sizes = list(map(resolved, [x] if isinstance(x, Size) else x.sizes))
+                    sizes = list(map(resolved, [x] if isinstance(x, Size) else x.shape))
                     self._recipes[at] = [None if isinstance(size, Size) else size for size in sizes]
                     wanted += [size for size in sizes if isinstance(size, Size)]
             self.shape_pass = ShapePass.recorded(trace.tape, roots, wanted)
             return [getattr(x, "data", None) if at in self._recipes else x for at, x in enumerate(results)]
 
-    def results(self, outputs: list[Any], sizes: Sequence[int] | None) -> Any:
+    def results(self, outputs: list[Any], sizes: Sequence[int] | None) -> object:
         leaves, remaining = [], iter(sizes or ())
         for at, x in enumerate(outputs):
             if at in self._recipes:

@@ -6,7 +6,7 @@ over, by tracing the body. Outside `shard_map` they are `lax`'s own.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def fori_loop(
     return lax.fori_loop(lower, upper, lambda at, state: _varying_as(step(at, state), start), start, unroll=unroll)
 
 
-def cond(predicate: Array, if_true: Callable[..., Y], if_false: Callable[..., Y], *operands: Any) -> Y:
+def cond(predicate: Array, if_true: Callable[..., Y], if_false: Callable[..., Y], *operands: object) -> Y:
     """A value that a branch closes over, and that has a gradient, must already vary as `predicate` does.
 
     Otherwise its gradient is summed over the devices inside the branch, where those that took the other never come.
@@ -75,7 +75,7 @@ def cond(predicate: Array, if_true: Callable[..., Y], if_false: Callable[..., Y]
     return lax.cond(predicate, widened(if_true), widened(if_false), *operands)
 
 
-def vary_together(arrays: X, *, like: Any) -> X:
+def vary_together(arrays: X, *, like: object) -> X:
     """A pytree of `arrays`, each marked as varying over every mesh axis that one in the pytree `like` does."""
     if not _in_shard_map():
         return arrays
@@ -103,7 +103,7 @@ def _varying_as(tree: X, other: X) -> X:
     return _varying(tree, list(map(_axes, jax.tree.leaves(other))))
 
 
-def _result_axes(function: Callable[..., Any], *arguments: Any) -> list[_Axes]:
+def _result_axes(function: Callable[..., object], *arguments: object) -> list[_Axes]:
     found: list[_Axes] = []
     jax.eval_shape(lambda: found.extend(map(_axes, jax.tree.leaves(function(*arguments)))))
     return found

@@ -6,8 +6,8 @@ gets a tape of its own, on which each scalar is a traced root, and what the rule
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,10 @@ from jaxops._core.padding import harmless, on_device, padded, spoiled
 from jaxops._core.size import NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace, active_trace
 
-Arguments = Mapping[str, Any]
+Arguments = Mapping[str, Any]  # by name, as an operator's signature binds them
+_Inputs = tuple[
+    dict[str, object], Sequence[Array], Sequence[Array | bool]
+]  # the arguments, their sizes and their overflows
 
 
 def is_whole(value: object) -> bool:
@@ -37,7 +40,7 @@ def open_parts(values: Iterable[object]) -> Iterator[Padded | Size]:
             yield from open_parts(value)
 
 
-def call_rule(rule: Callable[[Arguments], Any], traced: Arguments, static: Arguments, *, jit: bool = True) -> Any:
+def call_rule(rule: Callable[[Arguments], object], traced: Arguments, static: Arguments, *, jit: bool = True) -> Any:
     """`rule({**traced, **static})`. A device scalar among the `static` arguments stands for a size."""
     parts = list(open_parts(traced.values()))
     if not all(map(is_on_tape, parts)) or any(isinstance(leaf, Array) for leaf in jax.tree.leaves(static)):
@@ -82,16 +85,17 @@ class _Scalars:
     """Numbers the distinct run-time sizes that it is shown."""
 
     def __init__(self, known: Iterable[Array | Size] = ()) -> None:
-        self.values: list[Any] = list(known)
+        self.values: list[Array | Size] = list(known)
 
     def slot(self, size: Any) -> Any:
+        """A `_Slot` for a run-time size. Any other static argument stays as it is."""
         if not isinstance(size, np.generic) and not isinstance(size := resolved(size), (Size, Array, np.ndarray)):
             return size
         if not any(each is size for each in self.values):
-            self.values.append(size)
+            self.values.append(cast(Array | Size, size))
         return _Slot(next(at for at, each in enumerate(self.values) if each is size))
 
-    def detach(self, x: Any) -> Any:
+    def detach(self, x: object) -> object:
         if not isinstance(x, Padded):
             return x.__jax_array__() if isinstance(x, Size) else x
         if x.data.ndim != len(x.sizes):
@@ -105,20 +109,21 @@ class _Scalars:
 
 
 class _Outcome(NamedTuple):
-    results: Any
+    results: object
     new_scalars: list[Array]
-    overflowed: Array | None
+    overflowed: Array | bool | None
 
 
 def _is_detached(value: object) -> bool:
     return isinstance(value, _Detached)
 
 
-def _filled_in(values: Any, scalars: list[Any]) -> Any:
+def _filled_in(values: object, scalars: Sequence[Array | Size]) -> Any:
+    """The pytree `values`, with a scalar for each `_Slot`."""
     return jax.tree.map(lambda each: scalars[each.index] if isinstance(each, _Slot) else each, values)
 
 
-def _call_on_own_tape(rule: Callable[[Arguments], Any], traced: Arguments, static: Arguments, jit: bool) -> Any:
+def _call_on_own_tape(rule: Callable[[Arguments], object], traced: Arguments, static: Arguments, jit: bool) -> object:
     numbered = _Scalars()
     flags = [x.overflowed for x in open_parts(traced.values()) if isinstance(x, Padded) and x.overflowed is not False]
     detached = jax.tree.map(numbered.detach, dict(traced), is_leaf=is_whole)
@@ -128,13 +133,15 @@ def _call_on_own_tape(rule: Callable[[Arguments], Any], traced: Arguments, stati
     scalars += outcome.new_scalars
     overflowed = False if outcome.overflowed is None else outcome.overflowed
 
-    def attach(x: Any) -> Any:
+    def attach(x: object) -> object:
         return Padded(x.data, _filled_in(x.sizes, scalars), overflowed) if isinstance(x, _Detached) else x
 
     return jax.tree.map(attach, outcome.results, is_leaf=_is_detached)
 
 
-def _run(arguments: Any, *, rule: Callable[[Arguments], Any], static: tuple[tuple[str, Any], ...]) -> _Outcome:
+def _run(
+    arguments: _Inputs, *, rule: Callable[[Arguments], object], static: tuple[tuple[str, object], ...]
+) -> _Outcome:
     detached, scalars, flags = arguments
     capacities: dict[int, int] = {}
     for x in filter(_is_detached, jax.tree.leaves(detached, is_leaf=_is_detached)):
@@ -148,7 +155,7 @@ def _run(arguments: Any, *, rule: Callable[[Arguments], Any], static: tuple[tupl
             for at, scalar in enumerate(scalars)
         ]
 
-        def attach(x: Any) -> Any:
+        def attach(x: object) -> object:
             return harmless(padded(x.data, _filled_in(x.sizes, roots))) if isinstance(x, _Detached) else x
 
         try:
@@ -160,13 +167,15 @@ def _run(arguments: Any, *, rule: Callable[[Arguments], Any], static: tuple[tupl
         overflowed = functools.reduce(jnp.logical_or, flags) if flags else None
         numbered = _Scalars(roots)
 
-        def detach(x: Any) -> Any:
+        def detach(x: object) -> object:
             x = numbered.detach(x)
-            return x if overflowed is None or isinstance(x, _Detached) else spoiled(x, overflowed)
+            return x if overflowed is None or isinstance(x, _Detached) else spoiled(cast(Array, x), overflowed)
 
         return _Outcome(jax.tree.map(detach, results, is_leaf=is_whole), numbered.on_device(len(roots)), overflowed)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "static"))
-def _jitted_run(arguments: Any, *, rule: Callable[[Arguments], Any], static: tuple[tuple[str, Any], ...]) -> _Outcome:
+def _jitted_run(
+    arguments: _Inputs, *, rule: Callable[[Arguments], object], static: tuple[tuple[str, object], ...]
+) -> _Outcome:
     return call_auto_sharded(functools.partial(_run, rule=rule, static=static), arguments)

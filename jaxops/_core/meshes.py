@@ -1,15 +1,16 @@
 """Running an operator on any kind of mesh."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+A = TypeVar("A")
 R = TypeVar("R")
 
 
-def call_auto_sharded(function: Callable[[Any], R], arguments: Any) -> R:
+def call_auto_sharded(function: Callable[[A], R], arguments: A) -> R:
     """Call `function(arguments)`, letting XLA choose shardings even where the mesh has Explicit axes.
 
     Gathers, convolutions and reshapes raise on Explicit axes, which `jax.make_mesh` gives by default.
@@ -22,7 +23,7 @@ def call_auto_sharded(function: Callable[[Any], R], arguments: Any) -> R:
     mesh = explicit[0].sharding.mesh
     leading = {each.shape[0]: each.sharding.spec[0] for each in explicit if each.shape and each.sharding.spec[0]}
 
-    def sharding_of(result: Any) -> NamedSharding:
+    def sharding_of(result: jax.ShapeDtypeStruct) -> NamedSharding:
         axis = leading.get(result.shape[0]) if result.shape else None
         return NamedSharding(mesh, PartitionSpec(axis) if axis else PartitionSpec())
 

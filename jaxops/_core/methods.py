@@ -21,7 +21,7 @@ _FAR = np.iinfo(np.int32).max
 Index: TypeAlias = Dim | tuple[Dim, Dim, int] | None  # one element, a slice's bounds, or a new axis
 
 
-def elementwise(function: Callable[..., Any], *arrays: TensorLike) -> Any:
+def elementwise(function: Callable[..., object], *arrays: TensorLike) -> Any:
     """Apply an elementwise JAX function to arrays that broadcast together, of which any may be `Padded`.
 
     `function` gets plain arrays at their capacities, and returns an array of their common shape, or several.
@@ -36,8 +36,8 @@ def elementwise(function: Callable[..., Any], *arrays: TensorLike) -> Any:
     return call_rule(functools.partial(_elementwise_rule, function), {"arrays": arrays}, {}, jit=False)
 
 
-def _elementwise_rule(function: Callable[..., Any], arguments: Arguments) -> Any:
-    def checked(*arrays: Array) -> Any:
+def _elementwise_rule(function: Callable[..., object], arguments: Arguments) -> Any:
+    def checked(*arrays: Array) -> object:
         results, shape = function(*arrays), jnp.broadcast_shapes(*(x.shape for x in arrays))
         for result in jax.tree.leaves(results):
             if jnp.shape(result) != shape:
@@ -56,7 +56,7 @@ def _like_first(x: TensorLike) -> TensorLike:
     first = lax.stop_gradient(x.data)
     for axis in range(x.ndim):
         first = lax.slice_in_dim(first, 0, 1, axis=axis) if is_padded(x, [axis]) else first
-    return padded(jnp.where(valid(x), x.data, first), x.sizes)
+    return padded(jnp.where(valid(x), x.data, first), x.shape)
 
 
 @operator("function", padding=rules.aware)
@@ -65,7 +65,7 @@ def combined(arrays: tuple[TensorLike, ...], *, function: Callable[..., Array]) 
     return _elementwise_rule(function, {"arrays": arrays})
 
 
-def indexed(x: Padded, key: Any) -> Tensor:
+def indexed(x: Padded, key: object) -> Tensor:
     entries = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, each in enumerate(entries) if each is ...] or [len(entries)]
     left = x.ndim - sum(each is not None and each is not ... for each in entries)
@@ -75,7 +75,7 @@ def indexed(x: Padded, key: Any) -> Tensor:
     return _indexed(x, key=tuple(map(_index, entries)))
 
 
-def _index(entry: Any) -> Index:
+def _index(entry: object) -> Index:
     if not isinstance(entry, slice):
         return None if entry is None else _whole_number(entry)
     if not isinstance(step := 1 if entry.step is None else _whole_number(entry.step), int):
@@ -84,7 +84,7 @@ def _index(entry: Any) -> Index:
     return _whole_number(entry.start, start), _whole_number(entry.stop, stop), step
 
 
-def _whole_number(value: Any, default: int | None = None) -> Any:
+def _whole_number(value: object, default: int | None = None) -> Any:
     if value is None or isinstance(value, Size):
         return default if value is None else value
     if isinstance(value, (int, np.integer)) and not isinstance(value, bool):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import ClassVar, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.axes import normalize_axis
-from jaxops._core.size import Size, resolved
+from jaxops._core.size import Dim, Size, resolved
+
+_Leaves: TypeAlias = tuple[Array, list[Array], Array | bool]  # the data, the run-time sizes and the overflow
 
 
 def _methods() -> ModuleType:
@@ -38,10 +40,10 @@ def _both_ways(function: Callable[[Array, Array], Array]) -> tuple[Callable[["Pa
     return _binary(function), _binary(function, swap=True)
 
 
-def _off_tape(size: Any) -> Any:
+def _off_tape(size: Dim | Array) -> int | Array:
     """A `Size` as a device scalar, which JAX's transformations can carry."""
-    is_open = isinstance(size, Size) and isinstance(size := resolved(size), Size)
-    return size.__jax_array__() if is_open else size
+    size = resolved(size)
+    return size.__jax_array__() if isinstance(size, Size) else size
 
 
 @jax.tree_util.register_pytree_node_class
@@ -68,13 +70,13 @@ class Padded:
     """
 
     data: Array
-    sizes: tuple[Any, ...]  # ints, and scalar arrays or, inside `bucketed` and sessions, Sizes
+    sizes: tuple[Dim | Array, ...]  # ints, and scalar arrays or, inside `bucketed` and sessions, Sizes
     overflowed: Array | bool = False
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Dim, ...]:
         """The true sizes. The capacities are `data.shape`."""
-        return self.sizes
+        return self.sizes  # type: ignore[return-value]  # a padding rule meets no arrays among them
 
     @property
     def ndim(self) -> int:
@@ -97,7 +99,7 @@ class Padded:
         """Apply an elementwise JAX function, such as `jnp.exp`."""
         return _methods().elementwise(function, self)
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: object) -> "Tensor":
         return _methods().indexed(self, key)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
@@ -128,8 +130,8 @@ class Padded:
         # JAX multiplies for a whole exponent that it can see, which is exact and suits negative numbers.
         return self.map(lambda x: x**exponent) if isinstance(exponent, int) else _binary(jnp.power)(self, exponent)
 
-    __matmul__: ClassVar[Callable[..., Any]]  # the module of `matmul` sets these two
-    __rmatmul__: ClassVar[Callable[..., Any]]
+    __matmul__: ClassVar[Callable[..., "Tensor"]]  # the module of `matmul` sets these two
+    __rmatmul__: ClassVar[Callable[..., "Tensor"]]
     __hash__ = object.__hash__
     __iter__ = None  # or Python would index it without end
     __array_ufunc__ = None  # NumPy then leaves `array + padded` to this class
@@ -158,14 +160,14 @@ class Padded:
         # A slice on the device would compile once for every size, which is what padding is there to avoid.
         return jax.device_put(np.asarray(data)[window], data.sharding if data.committed else None)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int | None, ...]]:
+    def tree_flatten(self) -> tuple[_Leaves, tuple[int | None, ...]]:
         sizes = list(map(_off_tape, self.sizes))
         static = tuple(size if isinstance(size, int) else None for size in sizes)
         dynamic = [size for size in sizes if not isinstance(size, int)]
         return (self.data, dynamic, self.overflowed), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int | None, ...], leaves: tuple[Any, ...]) -> "Padded":
+    def tree_unflatten(cls, static: tuple[int | None, ...], leaves: _Leaves) -> "Padded":
         data, dynamic, overflowed = leaves
         remaining = iter(dynamic)
         return cls(data, tuple(next(remaining) if size is None else size for size in static), overflowed)

@@ -6,7 +6,7 @@ Every function here takes plain arrays and ints too.
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +14,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.size import Dim, NeedsExact, Size, equal, hint, is_one, resolved
+from jaxops._core.size import Dim, NeedsExact, Number, Size, equal, hint, is_one, resolved
 from jaxops._core.size_trace import active_trace
 
 T = TypeVar("T")
 Plain: TypeAlias = Array | np.ndarray
 AnyArray: TypeAlias = Plain | Padded
+Stored = TypeVar("Stored", bound=Plain)  # a NumPy array stays on the host wherever there is nothing to do
+Given = TypeVar("Given", bound=AnyArray)
 
 
 def as_tensor(x: TensorLike) -> Tensor:
@@ -27,19 +29,27 @@ def as_tensor(x: TensorLike) -> Tensor:
     return x if isinstance(x, (Padded, Array)) else jnp.asarray(x)
 
 
-def padded(data: Plain, sizes: Iterable[Dim]) -> Any:
+@overload
+def padded(data: Array, sizes: Iterable[Dim]) -> Tensor: ...
+@overload
+def padded(data: Plain, sizes: Iterable[Dim]) -> AnyArray: ...
+def padded(data: Plain, sizes: Iterable[Dim]) -> AnyArray:
     """`data` with these true sizes. Static axes are cut to size, and if all are static the result is plain."""
     sizes = tuple(map(resolved, sizes))
     data = refit(data, [held if isinstance(size, Size) else size for size, held in zip(sizes, data.shape, strict=True)])
-    return Padded(data, sizes) if any(isinstance(size, Size) for size in sizes) else data
+    return Padded(cast(Array, data), sizes) if any(isinstance(size, Size) for size in sizes) else data
 
 
-def raw(x: Any) -> Any:
+@overload
+def raw(x: Tensor) -> Array: ...  # type: ignore[overload-overlap]
+@overload
+def raw(x: T) -> T: ...
+def raw(x: object) -> object:
     """The array at its capacity, garbage included."""
     return x.data if isinstance(x, Padded) else x
 
 
-def mapped(function: Callable[[Array], Array], x: Tensor) -> Any:
+def mapped(function: Callable[[Array], Array], x: Tensor) -> Tensor:
     """An elementwise function of one array, with no care for what it does to the padding."""
     return padded(function(raw(x)), x.shape)
 
@@ -56,6 +66,18 @@ def require_static(x: object, axes: Iterable[int] | None = None) -> None:
         raise NeedsExact(*(x.sizes if axes is None else [x.sizes[axis] for axis in axes]))
 
 
+def static_size(x: AnyArray, axis: int) -> int:
+    """The size of an axis that cannot stay padded."""
+    require_static(x, [axis])
+    return cast(int, x.shape[axis])
+
+
+def static_shape(x: AnyArray) -> tuple[int, ...]:
+    """The shape of an array that cannot stay padded."""
+    require_static(x)
+    return cast(tuple[int, ...], x.shape)
+
+
 def holds(condition: bool | Size) -> bool:
     """Whether a condition on sizes is true. One that only the device can test is assumed, and checked there."""
     if isinstance(condition, Size) and condition.traced:
@@ -70,7 +92,7 @@ def require_at_most(size: Dim, limit: Dim, message: str) -> None:
         raise ValueError(message.format(value=size, limit=limit))
 
 
-def on_device(size: Size | ArrayLike, dtype: DTypeLike = np.int32) -> Array:
+def on_device(size: Number | ArrayLike, dtype: DTypeLike = np.int32) -> Array:
     """A size as a device scalar."""
     size = resolved(size)
     return jnp.asarray(active_trace().size_on_device(size) if isinstance(size, Size) else size).astype(dtype)
@@ -91,7 +113,7 @@ def valid(x: AnyArray, axes: Iterable[int] | None = None) -> Array:
     return functools.reduce(jnp.logical_and, masks) if masks else jnp.ones((1,) * x.ndim, bool)
 
 
-def fill(x: AnyArray, value: ArrayLike, axes: Iterable[int] | None = None) -> Any:
+def fill(x: Stored | Padded, value: ArrayLike, axes: Iterable[int] | None = None) -> Stored | Array:
     """`raw(x)`, with `value` in the padding of `axes`, by default of all."""
     axes = None if axes is None else list(axes)
     if not is_padded(x, axes):
@@ -102,7 +124,7 @@ def fill(x: AnyArray, value: ArrayLike, axes: Iterable[int] | None = None) -> An
 def harmless(x: T) -> T:
     """`x` with ones in its padding: a NaN there would reach the gradient of whatever is broadcast against it."""
     if isinstance(x, Padded) and jnp.issubdtype(x.dtype, jnp.inexact):
-        return padded(fill(x, 1), x.sizes)
+        return cast(T, padded(fill(x, 1), x.shape))
     return x
 
 
@@ -120,11 +142,11 @@ def share_axis(arrays: dict[str, Any], axes: dict[str, int], broadcast: dict[str
         arrays.update(zip(present, matched, strict=True))
 
 
-def refit(data: Plain, capacities: Sequence[int]) -> Any:
+def refit(data: Stored, capacities: Sequence[int]) -> Stored | Array:
     """A plain array cut, or extended with zeros, to the shape `capacities`."""
     if tuple(capacities) == data.shape:
         return data
-    data = data[tuple(slice(capacity) for capacity in capacities)]
+    data = cast(Stored, data[tuple(slice(capacity) for capacity in capacities)])
     extra = [(0, capacity - held) for capacity, held in zip(capacities, data.shape, strict=True)]
     return jnp.pad(data, extra) if any(amount for _, amount in extra) else data
 
@@ -139,12 +161,12 @@ def reserve(size: Dim, bound: int | None = None) -> tuple[Dim, int]:
     return size, size
 
 
-def match(*axes: tuple[AnyArray, int], broadcast: bool = False) -> list[Any]:
+def match(*axes: tuple[Given, int], broadcast: bool = False) -> list[Given | Tensor]:
     """Make (array, axis) pairs that must be equally long share one size and one capacity. Returns the arrays.
 
     With `broadcast`, an axis of size 1 is allowed too, and becomes static.
     """
-    size: Any = axes[0][0].shape[axes[0][1]]
+    size: Dim = axes[0][0].shape[axes[0][1]]
     for x, axis in axes[1:]:
         other = x.shape[axis]
         if broadcast and is_one(other):
@@ -160,33 +182,35 @@ def match(*axes: tuple[AnyArray, int], broadcast: bool = False) -> list[Any]:
     full = [not (broadcast and is_one(x.shape[axis])) for x, axis in axes]
     held = [raw(x).shape[axis] for (x, axis), counts in zip(axes, full, strict=True) if counts]
     size = resolved(size)
-    capacity = min(held) if isinstance(size, Size) else size
+    capacity = min(held) if isinstance(size, Size) else cast(int, size)
     return [
-        with_axis(x, axis, *((size, capacity) if counts else (1, 1)))
+        with_axis(x, axis, size, capacity) if counts else with_axis(x, axis, 1, 1)
         for (x, axis), counts in zip(axes, full, strict=True)
     ]
 
 
-def with_axis(x: AnyArray, axis: int, size: Dim, capacity: int) -> Any:
+def with_axis(x: Given, axis: int, size: Dim, capacity: int) -> Given | Tensor:
     """`x` with another size and capacity on one axis."""
     if x.shape[axis] is size and raw(x).shape[axis] == capacity:
         return x
-    return padded(refit(raw(x), replace(raw(x).shape, axis, capacity)), replace(x.shape, axis, size))
+    data = cast(Array, raw(x))
+    return padded(refit(data, replace(data.shape, axis, capacity)), replace(x.shape, axis, size))
 
 
-def replace(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
+def replace(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
     """`shape` with another size on one axis."""
     changed = list(shape)
     changed[axis] = size
     return tuple(changed)
 
 
-def align(*arrays: AnyArray, skip: int = 0) -> tuple[list[Any], tuple[Dim, ...]]:
+def align(*arrays: Given, skip: int = 0) -> tuple[list[Given | Tensor], tuple[Dim, ...]]:
     """Make arrays broadcast against each other at their capacities, leaving the last `skip` axes alone.
 
     Returns the arrays, and the sizes of the axes that were broadcast.
     """
-    aligned, sizes = list(arrays), []
+    aligned: list[Given | Tensor] = list(arrays)
+    sizes = []
     for axis in range(-max(x.ndim for x in arrays), -skip):
         members = [at for at, x in enumerate(aligned) if x.ndim >= -axis]
         for at, x in zip(members, match(*((aligned[at], axis) for at in members), broadcast=True), strict=True):

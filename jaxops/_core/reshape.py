@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import match, on_device, padded, raw, refit, replace, reserve
@@ -19,7 +19,7 @@ def reshape_padded(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
     """`x` with its real elements, in order, in the shape `sizes`."""
     old, new = [list(map(resolved, each)) for each in (x.shape, sizes)]
     if not any(isinstance(size, Size) for size in (*old, *new)):
-        return jnp.reshape(padded(raw(x), old), new)
+        return jnp.reshape(raw(padded(raw(x), old)), new)
     new = [reserve(size)[0] if hint(size) is None else size for size in new]
     if 0 in map(hint, (*old, *new)):
         if not (equal(math.prod(old), 0) and equal(math.prod(new), 0)):
@@ -27,14 +27,14 @@ def reshape_padded(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
         reserved = [reserve(size) for size in new]
         return padded(jnp.zeros([capacity for _, capacity in reserved], x.dtype), [size for size, _ in reserved])
     data = raw(padded(raw(x), old))
-    done: list[Any] = []
+    done: list[Dim] = []
     for before, after in _groups(old, new):
         data, after = _regroup(data, len(done), before, after)
         done += after
     return padded(data, done)
 
 
-def _groups(old: list[Any], new: list[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+def _groups(old: list[Dim], new: list[Dim]) -> Iterator[tuple[list[Dim], list[Dim]]]:
     """The shortest runs of old and new axes that hold equally many elements."""
     old, new = list(old), list(new)
     while old or new:
@@ -55,7 +55,7 @@ def _groups(old: list[Any], new: list[Any]) -> Iterator[tuple[list[Any], list[An
             yield before, after
 
 
-def _regroup(data: Array, axis: int, before: list[Any], after: list[Any]) -> tuple[Array, list[Any]]:
+def _regroup(data: Array, axis: int, before: list[Dim], after: list[Dim]) -> tuple[Array, list[Dim]]:
     """Turn the axes `before`, which start at `axis`, into the axes `after`."""
     head, held, tail = data.shape[:axis], data.shape[axis : axis + len(before)], data.shape[axis + len(before) :]
     if len(before) == len(after) == 1:
@@ -63,23 +63,24 @@ def _regroup(data: Array, axis: int, before: list[Any], after: list[Any]) -> tup
     flat = data.reshape(*head, math.prod(held), *tail)
     if any(isinstance(size, Size) for size in before[1:]):  # padding lies between the rows: close it up
         flat = jnp.take(flat, _offsets(jnp.arange(flat.shape[axis]), map(on_device, before), held), axis, mode="clip")
-    if not any(isinstance(size, Size) for size in after[1:]):
-        row = math.prod(after[1:])
-        shape = [flat.shape[axis] // row if isinstance(after[0], Size) else after[0], *after[1:]] if after else []
+    shape = [size for size in after[1:] if not isinstance(size, Size)]
+    if len(shape) == len(after[1:]):
+        if after:
+            shape.insert(0, flat.shape[axis] // math.prod(shape) if isinstance(after[0], Size) else after[0])
         return refit(flat, replace(flat.shape, axis, math.prod(shape))).reshape(*head, *shape, *tail), after
     after, shape = map(list, zip(*map(reserve, after), strict=True))
     spread = _offsets(jnp.arange(math.prod(shape)), shape, map(on_device, after))
     return jnp.take(flat, spread, axis, mode="clip").reshape(*head, *shape, *tail), after
 
 
-def _offsets(position: Array, radices: Iterable[Any], extents: Iterable[Any]) -> Array:
+def _offsets(position: Array, radices: Iterable[ArrayLike], extents: Iterable[ArrayLike]) -> Array:
     """Read `position` as coordinates in a box of `radices`, and give their offset in a box of `extents`."""
-    offset: Any = 0
-    stride: Any = 1
+    offset: ArrayLike = 0
+    stride: ArrayLike = 1
     for radix, extent in reversed(list(zip(radices, extents, strict=True))):
         position, coordinate = jnp.divmod(position, jnp.maximum(radix, 1))
         offset, stride = offset + coordinate * stride, stride * extent
-    return offset
+    return jnp.asarray(offset)
 
 
 def _closed_up(arrays: Sequence[Tensor], axis: int) -> Array:

@@ -4,35 +4,38 @@ A rule is called as `rule(function, *inputs, **options)`, in place of a `functio
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._core.axes import chosen_axes
-from jaxops._core.padded import Padded, Tensor
+from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import align, as_tensor, fill, is_padded, match, padded, raw, require_static
 from jaxops._core.shapes import reduced
 from jaxops._core.size import NeedsExact, Size
 
-Rule = Callable[..., Any]
+R = TypeVar("R")
+Rule = Callable[..., object]
 Axis = int | Sequence[int] | None
-Neutral = Callable[[np.dtype], Any]  # from an element type to a value of it
+Neutral = Callable[[np.dtype], ArrayLike]  # from an element type to a value of it
 
 
-def exact(function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+def exact(function: Callable[..., object], /, *inputs: object, **options: object) -> NoReturn:
     """For a function that has no rule: every size must be static."""
     leaves = jax.tree.leaves((inputs, options), is_leaf=lambda x: isinstance(x, Padded))
     sizes = [size for x in leaves for size in (x.sizes if isinstance(x, Padded) else [x]) if isinstance(size, Size)]
     raise NeedsExact(*sizes)
 
 
-def aware(function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+def aware(function: Callable[..., R], /, *inputs: object, **options: object) -> R:
     """For a function that is written with the helpers of `padding`, and so is its own rule."""
     return function(*inputs, **options)
 
 
-def elementwise(function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+def elementwise(function: Callable[..., object], /, *inputs: TensorLike | None, **options: object) -> Any:
     """Each result element depends on the broadcast inputs at its own position, so sizes carry along."""
     aligned, sizes = align(*(as_tensor(x) for x in inputs if x is not None))
     remaining = iter(aligned)
@@ -40,7 +43,7 @@ def elementwise(function: Callable[..., Any], /, *inputs: Any, **options: Any) -
     return jax.tree.map(lambda result: padded(result, sizes), results)
 
 
-def same_shape(function: Callable[..., Any], x: Any, *rest: Any, **options: Any) -> Any:
+def same_shape(function: Callable[..., object], x: Tensor, *rest: object, **options: object) -> Any:
     """Elementwise in the first input. The others are parameters, which do not broadcast against it."""
     for other in rest:
         require_static(other)
@@ -50,7 +53,7 @@ def same_shape(function: Callable[..., Any], x: Any, *rest: Any, **options: Any)
 def along(neutral: Neutral) -> Rule:
     """For `function(x, axis)` that mixes elements along `axis` and keeps the shape. The padding must be `neutral`."""
 
-    def rule(function: Callable[..., Any], x: Tensor, axis: Axis, **options: Any) -> Any:
+    def rule(function: Callable[..., Array], x: Tensor, axis: Axis, **options: object) -> Tensor:
         filled = fill(x, neutral(x.dtype), chosen_axes(axis, x.ndim))
         return padded(function(filled, axis, **options), x.shape)
 
@@ -60,7 +63,7 @@ def along(neutral: Neutral) -> Rule:
 def reducing(identity: Neutral) -> Rule:
     """For `function(x, axis, *, keepdims)` that reduces `axis`, and is not changed by more elements of `identity`."""
 
-    def rule(function: Callable[..., Any], x: Tensor, axis: Axis, *, keepdims: bool, **options: Any) -> Any:
+    def rule(function: Callable[..., Array], x: Tensor, axis: Axis, *, keepdims: bool, **options: object) -> Tensor:
         axes = chosen_axes(axis, x.ndim)
         result = function(fill(x, identity(x.dtype), axes), axis, keepdims=keepdims, **options)
         return padded(result, reduced(x.shape, axes, keepdims))
@@ -75,7 +78,7 @@ def batched(*positions: int) -> Rule:
     """
     batch_inputs: Sequence[int] = positions or (0,)
 
-    def rule(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    def rule(function: Callable[..., object], *inputs: Any, **options: object) -> object:
         values = list(inputs)
         for at, x in enumerate(values):
             if is_padded(x):

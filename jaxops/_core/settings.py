@@ -1,7 +1,6 @@
 """Thread-local settings that steer lowerings. JAX makes each of them part of every compilation key."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ _precision = jax.make_user_context(default_value="float32")
 _platform = jax.make_user_context(default_value=None)
 
 
-def use_precision(precision: str) -> AbstractContextManager[Any]:
+def use_precision(precision: str) -> AbstractContextManager[None]:
     """Set how float32 matrix products and convolutions multiply, inside a `with` block.
 
     "float32" is the default on every device. "tf32" allows tensor cores on a GPU and three bfloat16 passes
@@ -29,7 +28,7 @@ def use_precision(precision: str) -> AbstractContextManager[Any]:
     return _precision(precision)
 
 
-def use_platform(platform: str) -> AbstractContextManager[Any]:
+def use_platform(platform: str) -> AbstractContextManager[None]:
     """Pick lowerings for "cpu", "gpu" or "tpu" inside a `with` block, instead of for JAX's default backend.
 
     Use it around `jax.export` for another platform, or to run on the CPU of a machine that has a GPU.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jaxops._core.axes import normalize_axes, normalize_axis
 from jaxops._core.size import Dim, Size, equal, maximum, minimum, resolved, select
@@ -72,7 +71,7 @@ def permutation(ndim: int, perm: Sequence[int] | None) -> tuple[int, ...]:
     return tuple(reversed(range(ndim))) if perm is None else normalize_axes(perm, ndim)
 
 
-def split_sizes(total: Dim, split: Shape | None, count: int) -> list[Any]:
+def split_sizes(total: Dim, split: Shape | None, count: int) -> list[Dim]:
     if not split and count:
         each = (total + (count - 1)) // count
         return [maximum(minimum(each, total - each * at), 0) for at in range(count)]
@@ -82,7 +81,7 @@ def split_sizes(total: Dim, split: Shape | None, count: int) -> list[Any]:
     return list(split)
 
 
-def range_length(start: Dim, stop: Dim, step: Dim) -> Any:
+def range_length(start: Dim, stop: Dim, step: Dim) -> Dim:
     """`len(range(start, stop, step))`, for a step that is not zero."""
     if not isinstance(step, Size) and step == 1:
         return maximum(stop - start, 0)

@@ -13,7 +13,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arithmetic import exact_divide
+
+T = TypeVar("T")
 
 
 class NeedsExact(Exception):
@@ -33,8 +35,8 @@ class NeedsExact(Exception):
         self.numbers: list[int] = []  # for a front end: the roots' places among its numbers
 
 
-def _host_cast(value: float, dtype: np.dtype) -> Any:
-    scalar = np.array(value).astype(dtype)[()]
+def _host_cast(value: float, dtype: np.dtype) -> "Scalar":
+    scalar = np.array(value).astype(dtype).flat[0]
     return scalar if dtype.kind == "f" else scalar.item()
 
 
@@ -48,7 +50,7 @@ def _host_quotient(a: int, b: int) -> int:
 
 
 # How the host and the device compute each operation. Integers are Python's, floats are NumPy scalars.
-OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+OPERATIONS: dict[str, tuple[Callable[..., "Scalar"], Callable[..., Array]]] = {
     **{
         name: (getattr(operator, name),) * 2
         for name in ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le")
@@ -68,6 +70,31 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
+class _Arithmetic(Protocol):
+    @overload
+    def __call__(self, other: "Dim", /) -> "Dim": ...
+    @overload
+    def __call__(self, other: Array | np.ndarray, /) -> Array: ...
+    @overload
+    def __call__(self, other: "Scalar", /) -> "Number": ...
+
+
+class _Comparison(Protocol):
+    @overload
+    def __call__(self, other: "Number", /) -> "Condition": ...
+    @overload
+    def __call__(self, other: Array | np.ndarray, /) -> Array: ...
+
+
+def _arithmetic(op: str, *, swap: bool = False) -> _Arithmetic:
+    """A method of `Size`."""
+    return cast(_Arithmetic, (lambda a, b: _binary(op, b, a)) if swap else (lambda a, b: _binary(op, a, b)))
+
+
+def _comparison(op: str, *, swap: bool = False) -> _Comparison:
+    return cast(_Comparison, _arithmetic(op, swap=swap))
+
+
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Size:
     """A run-time number. It supports + - * // % and comparisons, and JAX takes it as a scalar.
@@ -78,66 +105,36 @@ class Size:
     tape: "Tape"
     index: int
     op: str
-    args: tuple[Any, ...]
+    args: tuple["Number | np.dtype", ...]
     hint: Any  # its value in the call being traced; None if that is not known
     ceiling: Any  # its value when every root is at its capacity; None if one has none
     traced: bool
-    alias: Any = None  # an earlier size, or an int, that a guard has shown it to equal
+    alias: "Dim | None" = None  # an earlier size, or an int, that a guard has shown it to equal
     __array_ufunc__ = None
 
-    def __add__(self, other: "Operand") -> Any:
-        return _binary("add", self, other)
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __rsub__ = _arithmetic("sub", swap=True)
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv"), _arithmetic("floordiv", swap=True)
+    __mod__, __rmod__ = _arithmetic("mod"), _arithmetic("mod", swap=True)
+    __lt__, __gt__ = _comparison("lt"), _comparison("lt", swap=True)
+    __le__, __ge__ = _comparison("le"), _comparison("le", swap=True)
 
-    def __sub__(self, other: "Operand") -> Any:
-        return (
-            _binary("add", self, -int(other)) if isinstance(other, (int, np.integer)) else _binary("sub", self, other)
-        )
+    __sub__ = cast(_Arithmetic, lambda a, b: a + -int(b) if isinstance(b, (int, np.integer)) else _binary("sub", a, b))
 
-    def __rsub__(self, other: "Operand") -> Any:
-        return _binary("sub", other, self)
+    def __neg__(self) -> "Dim":
+        return self * -1
 
-    def __mul__(self, other: "Operand") -> Any:
-        return _binary("mul", self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __neg__(self) -> Any:
-        return _binary("mul", self, -1)
-
-    def __floordiv__(self, other: "Operand") -> Any:
-        return _binary("floordiv", self, other)
-
-    def __rfloordiv__(self, other: "Operand") -> Any:
-        return _binary("floordiv", other, self)
-
-    def __mod__(self, other: "Operand") -> Any:
-        return _binary("mod", self, other)
-
-    def __rmod__(self, other: "Operand") -> Any:
-        return _binary("mod", other, self)
-
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> "Condition":  # type: ignore[override]
         return _binary("eq", self, other)
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: object) -> "Condition":  # type: ignore[override]
         return _binary("ne", self, other)
 
-    def __lt__(self, other: "Operand") -> Any:
-        return _binary("lt", self, other)
-
-    def __le__(self, other: "Operand") -> Any:
-        return _binary("le", self, other)
-
-    def __gt__(self, other: "Operand") -> Any:
-        return _binary("lt", other, self)
-
-    def __ge__(self, other: "Operand") -> Any:
-        return _binary("le", other, self)
-
-    def __truediv__(self, other: "Operand") -> Array:
+    def __truediv__(self, other: "Number | Array | np.ndarray") -> Array:
         return self.__jax_array__() / other  # type: ignore[operator]
 
-    def __rtruediv__(self, other: "Operand") -> Array:
+    def __rtruediv__(self, other: "Number | Array | np.ndarray") -> Array:
         return jnp.asarray(other) / self.__jax_array__()
 
     def __pow__(self, other: float | Array) -> Array:
@@ -164,18 +161,23 @@ class Size:
 
 
 Dim: TypeAlias = int | Size
-Number: TypeAlias = Size | int | float | np.generic
-Operand: TypeAlias = Number | Array | np.ndarray
+Condition: TypeAlias = bool | Size
+Scalar: TypeAlias = int | float | np.generic
+Number: TypeAlias = Size | Scalar
 
 
-def _binary(op: str, a: Any, b: Any) -> Any:
+def _binary(op: str, a: object, b: object) -> Any:
     """Beside an array, a Size is a device scalar."""
     if not (getattr(a, "ndim", 0) or getattr(b, "ndim", 0) or isinstance(a, Array) or isinstance(b, Array)):
         return apply(op, a, b)
     return OPERATIONS[op][1](*(each.__jax_array__() if isinstance(each, Size) else each for each in (a, b)))
 
 
-def resolved(value: Any) -> Any:
+@overload
+def resolved(value: Dim) -> Dim: ...  # type: ignore[overload-overlap]
+@overload
+def resolved(value: T) -> T: ...
+def resolved(value: object) -> object:
     while isinstance(value, Size) and value.alias is not None:
         value = value.alias
     return value.item() if isinstance(value, (np.integer, np.bool_)) else value
@@ -208,15 +210,15 @@ def apply(op: str, *args: Any) -> Any:
     return first.tape.record(op, args)
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Dim, b: Dim) -> Dim:
     return apply("min", a, b)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Dim, b: Dim) -> Dim:
     return apply("max", a, b)
 
 
-def select(condition: Number, a: Number, b: Number) -> Any:
+def select(condition: Condition, a: Dim, b: Dim) -> Dim:
     """`a if condition else b`, without a guard."""
     return apply("select", condition, a, b)
 
@@ -265,7 +267,7 @@ def compute_on_device(size: Size, values: dict[int, Array]) -> Array:
     """`size` as a device scalar. `values` holds the roots, and keeps what is computed on the way."""
     bounds = jnp.iinfo(jax.dtypes.canonicalize_dtype(int))
 
-    def operand(arg: Any) -> Any:
+    def operand(arg: object) -> object:
         if isinstance(arg, Size):
             return values[arg.index]
         return min(max(arg, bounds.min), bounds.max) if type(arg) is int else arg  # "to the end", in 32 bits
@@ -290,7 +292,7 @@ class Tape:
     def __init__(self, owner: Device) -> None:
         # A tape and its sizes refer to each other, so it lives until a garbage collection. The owner's arrays must not.
         self.owner: Device = weakref.proxy(owner)
-        self._recorded: dict[Any, Size] = {}
+        self._recorded: dict[object, Size] = {}
         self.guards: dict[int, tuple[Size, bool]] = {}
 
     def root(self, value: int | None, capacity: int | None, *, traced: bool = False) -> Size:
@@ -298,7 +300,7 @@ class Tape:
         self._recorded[index] = Size(self, index, "root", (), value, capacity, traced)
         return self._recorded[index]
 
-    def record(self, op: str, args: tuple[Any, ...]) -> Size:
+    def record(self, op: str, args: tuple[Number | np.dtype, ...]) -> Dim:
         key = (op, *(arg.index if isinstance(arg, Size) else (type(arg), arg) for arg in args))
         if key not in self._recorded:
             value, ceiling = (_estimate(op, args, field) for field in ("hint", "ceiling"))
@@ -317,7 +319,7 @@ class Tape:
             self.guards[condition.index] = (condition, expected)
 
 
-def _estimate(op: str, args: tuple[Any, ...], field: str) -> Any:
+def _estimate(op: str, args: tuple[Number | np.dtype, ...], field: str) -> Scalar | None:
     values = [getattr(arg, field) if isinstance(arg, Size) else arg for arg in args]
     try:
         return None if any(value is None for value in values) else resolved(OPERATIONS[op][0](*values))

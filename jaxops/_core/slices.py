@@ -1,7 +1,6 @@
 """Cutting pieces out of an axis, with bounds that may be run-time sizes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,8 @@ from jaxops._core.axes import normalize_axes
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import on_device, padded, raw, refit, replace, reserve
 from jaxops._core.shapes import slice_extent
-from jaxops._core.size import Dim, Size, resolved
+from jaxops._core.size import Dim, Number, Size, resolved
+from jaxops._core.windows import Length
 
 
 def clamped_range(size: int, begin: int, end: int, stride: int) -> range:
@@ -27,8 +27,12 @@ def clamped_range(size: int, begin: int, end: int, stride: int) -> range:
 
 
 def slice_bounds(
-    ndim: int, begin: Sequence[int], end: Sequence[int], strides: Sequence[int] | None, axes: Sequence[int] | None
-) -> dict[int, tuple[int, int, int]]:
+    ndim: int,
+    begin: Sequence[Length],
+    end: Sequence[Length],
+    strides: Sequence[Length] | None,
+    axes: Sequence[int] | None,
+) -> dict[int, tuple[Length, Length, Length]]:
     """Begin, end and stride for each sliced axis, with the defaults filled in."""
     strides = [1] * len(begin) if strides is None else strides
     axes = range(len(begin)) if axes is None else axes
@@ -54,7 +58,7 @@ def static_slice(data: Array, axis: int, start: int, stop: int, stride: int) -> 
     return lax.rev(lax.slice_in_dim(data, picked[-1], picked[0] + 1, -stride, axis), [axis])
 
 
-def window(x: Tensor, axis: int, first: Dim, length: Dim, step: Dim = 1) -> Any:
+def window(x: Tensor, axis: int, first: Dim, length: Dim, step: Dim = 1) -> Tensor:
     """`length` elements of `axis`, `step` apart from `first`. The caller makes sure that they exist."""
     data, first, step = jnp.asarray(raw(x)), resolved(first), resolved(step)
     held = data.shape[axis]
@@ -72,7 +76,7 @@ def window(x: Tensor, axis: int, first: Dim, length: Dim, step: Dim = 1) -> Any:
     return padded(data, replace(x.shape, axis, length))
 
 
-def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Any]:
+def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
     """`x` cut along `axis` into consecutive pieces."""
     if isinstance(x, Array) and not any(isinstance(size, Size) for size in sizes):
         return list(lax.split(x, sizes, axis))  # type: ignore[arg-type]
@@ -93,7 +97,7 @@ def sliced_extent(x: Tensor, axis: int, begin: Dim, end: Dim, step: Dim) -> tupl
     return first, length
 
 
-def require_nonzero(step: Any, what: str) -> None:
+def require_nonzero(step: Number, what: str) -> None:
     if isinstance(step, Size) and step.traced:
         step.tape.guard(step != 0, True)
     elif step == 0:

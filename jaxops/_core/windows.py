@@ -3,13 +3,17 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core.size import Dim
 
 PerAxis: TypeAlias = int | Sequence[int]
+Length = TypeVar("Length", int, Dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Window:
         rooms = zip(self.pads, self.strides, self.spans, strict=True)
         return self.with_pads([(before, min(after + stride - 1, span - 1)) for (before, after), stride, span in rooms])
 
-    def trimmed(self, sizes: Sequence[Any]) -> "Window":
+    def trimmed(self, sizes: Sequence[int]) -> "Window":
         """Without the taps at either end that only ever meet the pads. The window keeps its places."""
         kernel, pads = list(self.kernel), list(self.pads)
         for at, (size, count) in enumerate(zip(sizes, self.output_sizes(sizes), strict=True)):
@@ -60,15 +64,15 @@ class Window:
                 pads[at] = (before - early * dilation, after - late * dilation)
         return dataclasses.replace(self, kernel=tuple(kernel), pads=tuple(pads))
 
-    def output_sizes(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
-        """The number of places for the window along each axis. `sizes` need only support arithmetic."""
+    def output_sizes(self, sizes: Sequence[Length]) -> tuple[Length, ...]:
+        """The number of places for the window along each axis."""
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
         counts = tuple((size + (sum(pad) - span + stride)) // stride for size, pad, span, stride in axes)
         if any(isinstance(count, int) and count < 0 for count in counts):
             raise ValueError(f"a window that spans {self.spans} does not fit in {tuple(sizes)} with pads {self.pads}")
         return counts
 
-    def transposed_sizes(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+    def transposed_sizes(self, sizes: Sequence[Length]) -> tuple[Length, ...]:
         """The sizes that a transposed convolution gives, in which the pads are cut off the result."""
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
         counts = tuple(size * stride + (span - stride - sum(pad)) for size, pad, span, stride in axes)
@@ -76,7 +80,7 @@ class Window:
             raise ValueError(f"the pads {self.pads} leave a result of the sizes {counts}")
         return counts
 
-    def pad(self, x: Array, value: Any = 0, *, first_axis: int = 1) -> Array:
+    def pad(self, x: Array, value: ArrayLike = 0, *, first_axis: int = 1) -> Array:
         if not any(map(any, self.pads)):
             return x
         amounts = [(0, 0, 0)] * x.ndim
@@ -87,7 +91,7 @@ class Window:
         """The one-dimensional window of one spatial axis."""
         return Window(*(field[axis : axis + 1] for field in dataclasses.astuple(self)))
 
-    def taps(self, x: Array, value: Any = 0, *, first_axis: int = 1) -> Iterator[Array]:
+    def taps(self, x: Array, value: ArrayLike = 0, *, first_axis: int = 1) -> Iterator[Array]:
         """For each element of the kernel, in row-major order, what it meets in `x` padded with `value`."""
         axes = slice(first_axis, first_axis + len(self.kernel))
         counts, padded = self.output_sizes(x.shape[axes]), self.pad(x, value, first_axis=first_axis)

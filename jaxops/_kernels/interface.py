@@ -32,10 +32,11 @@ class Workload:
 
 class Problem(Protocol):
     @property
-    def params(self) -> Mapping[str, Any]:
+    def params(self) -> Mapping[str, object]:
         """The workload as schedules see it."""
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Problem)
 
 
@@ -47,7 +48,7 @@ def never(problem: Problem) -> bool:
     return False
 
 
-def as_stored(weights: Any, *, problem: Problem) -> Any:
+def as_stored(weights: T, *, problem: Problem) -> T:
     return weights
 
 
@@ -68,7 +69,7 @@ class Kernel(Generic[P]):
 
     name: str
     apply: Callable[..., Any]
-    prepare: Callable[..., Any] = as_stored
+    prepare: Callable[..., object] = as_stored
     supports: Callable[[P], bool] = always
     pays: Callable[[P], bool] = always
     is_native: bool = False
@@ -107,7 +108,7 @@ class Kind(Generic[P]):
         return candidates[chosen] if chosen else default
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     """A size that is symbolic, under `jax.export`, becomes None."""
     if isinstance(value, (tuple, list)):
         return list(map(_as_json, value))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array
@@ -31,8 +31,8 @@ class Codes(NamedTuple):
 class Conv:
     """A convolution of [batch, *size, in_channels], or a transposed one. `constant` weights are prepared only once."""
 
-    batch: Any
-    size: tuple[Any, ...]
+    batch: int
+    size: tuple[int, ...]
     in_channels: int
     out_channels: int
     groups: int
@@ -50,7 +50,7 @@ class Conv:
         return accumulator(self.dtype)
 
     @property
-    def result_shape(self) -> tuple[Any, ...]:
+    def result_shape(self) -> tuple[int, ...]:
         sizes = self.window.transposed_sizes if self.transposed else self.window.output_sizes
         return (self.batch, *sizes(self.size), self.out_channels)
 
@@ -60,7 +60,7 @@ class Conv:
         return 0 in (*self.size, self.in_channels, *self.result_shape)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         """Pads hardly change the speed, so one entry of a schedule serves all."""
         return {**vars(self), **vars(self.window), "dtype": self.dtype.name}
 
@@ -77,18 +77,18 @@ class Dense:
     `half` is a 16-bit type that holds all of a constant's values exactly.
     """
 
-    rows: tuple[Any, ...]
-    k: Any
-    n: Any
+    rows: tuple[int, ...]
+    k: int
+    n: int
     dtype: np.dtype
-    batch: tuple[Any, ...] = ()
+    batch: tuple[int, ...] = ()
     transposed: bool = False
     constant: bool = False
     half: str | None = None
     row_zero_points: bool = False  # whether an integer input has more than one
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         batch, rows = (math.prod(self.rows[:-1]), self.rows[-1]) if self.batch else (1, math.prod(self.rows))
         return {"batch": batch, "m": rows, "k": self.k, "n": self.n, "dtype": self.dtype.name}
 
@@ -105,20 +105,20 @@ class Blocks:
     `may_round` allows the input to be rounded to 8 bits.
     """
 
-    rows: tuple[Any, ...]
+    rows: tuple[int, ...]
     k: int
     n: int
     dtype: np.dtype
     bits: int
     block_size: int
     expand: Callable[..., Array]
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, object], ...]
     constant: bool = False
     is_linear: bool = False
     may_round: bool = False
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         return {"m": math.prod(self.rows), "k": self.k, "n": self.n, "bits": self.bits, "dtype": self.dtype.name}
 
     @property
@@ -143,10 +143,10 @@ class AttentionOperands(NamedTuple):
 class Attention:
     """Its true sizes are those of the first leading axis, of the queries and of the keys. It has no weights."""
 
-    query: tuple[Any, ...]
-    key: tuple[Any, ...]
-    value: tuple[Any, ...]
-    leading: tuple[Any, ...]  # the result's axes before the heads
+    query: tuple[int, ...]
+    key: tuple[int, ...]
+    value: tuple[int, ...]
+    leading: tuple[int, ...]  # the result's axes before the heads
     dtype: np.dtype
     has_one_dtype: bool
     scale: float
@@ -162,7 +162,7 @@ class Attention:
     cached: bool = False  # whether the keys and values lie in a cache, which has its heads first
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         return {**vars(self), "dtype": self.dtype.name}
 
 
@@ -174,5 +174,5 @@ class Program:
     inputs: tuple[tuple[int, ...], ...]
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         return vars(self)

@@ -17,7 +17,7 @@ from jaxops._kernels.kinds import KINDS
 __all__ = ["Schedule", "ScheduleError", "use_schedule"]
 
 FORMAT_VERSION = 1
-Source: TypeAlias = "Schedule | str | os.PathLike[str] | Mapping[str, Any] | Callable[[Workload], str | None]"
+Source: TypeAlias = "Schedule | str | os.PathLike[str] | Mapping[str, object] | Callable[[Workload], str | None]"
 
 
 class ScheduleError(ValueError):
@@ -51,7 +51,7 @@ class Schedule:
         return None
 
 
-def use_schedule(*sources: Source) -> AbstractContextManager[Any]:
+def use_schedule(*sources: Source) -> AbstractContextManager[None]:
     """Use a schedule inside a `with` block, ahead of any enclosing one. It is part of `jit`'s compilation key.
 
     Each `Schedule` object compiles anew, so make one and pass that when you enter the block many times.
@@ -76,7 +76,7 @@ def schedule_content(schedule: object) -> list[object] | None:
     return None if None in parts else list(parts)
 
 
-def describe_device(device: Any) -> dict[str, str]:
+def describe_device(device: jax.Device) -> dict[str, str]:
     """The "device" field of a schedule made on `device`."""
     return {"platform": device.platform, "kind": device.device_kind}
 
@@ -100,7 +100,7 @@ class _Table:
         self._entries = sorted(content["entries"], key=lambda entry: "node" not in entry)
 
     @classmethod
-    def read(cls, source: Any) -> "_Table":
+    def read(cls, source: object) -> "_Table":
         if isinstance(source, Mapping):
             try:
                 return cls(json.loads(json.dumps(source)), "the schedule")  # a private copy, with lists for tuples
@@ -139,7 +139,7 @@ class _Table:
         return False
 
 
-def _check_fields(content: Any, label: str, fields: Mapping[str, Any]) -> None:
+def _check_fields(content: object, label: str, fields: Mapping[str, type]) -> None:
     if not isinstance(content, Mapping):
         raise ScheduleError(f"{label} must be an object, got {type(content).__name__}")
     for name, value in content.items():
@@ -150,7 +150,7 @@ def _check_fields(content: Any, label: str, fields: Mapping[str, Any]) -> None:
             raise ScheduleError(f"{label}: {name!r} must be {expected}, got {value!r}")
 
 
-def _is_sizes(value: Any) -> bool:
+def _is_sizes(value: object) -> bool:
     return all(map(_is_sizes, value)) if isinstance(value, list) else isinstance(value, int)
 
 

@@ -1,7 +1,7 @@
 """Trading blocks of pixels for channels."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from jax import Array
 
@@ -9,18 +9,21 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, padded, raw, refit, require_at_most, require_static
 from jaxops._core.rules import aware
-from jaxops._core.size import Dim
+from jaxops._core.windows import Length
 
 # Axes have letters: n is the batch, c a channel, (h, w) a block, and (i, j) a pixel within it.
 _DEPTH = {"DCR": "ijc", "CRD": "cij"}
 
 
-def _arranged(dims: Sequence[Dim | str], channels_last: bool) -> list[Any]:
+T = TypeVar("T")
+
+
+def _arranged(dims: Sequence[T], channels_last: bool) -> list[T]:
     batch, channels, height, width = dims
     return [batch, height, width, channels] if channels_last else [batch, channels, height, width]
 
 
-def _image_dims(shape: Sequence[Dim], channels_last: bool) -> list[Any]:
+def _image_dims(shape: Sequence[T], channels_last: bool) -> list[T]:
     """Batch, channels, height and width."""
     return [shape[axis] for axis in ((0, 3, 1, 2) if channels_last else range(4))]
 
@@ -52,7 +55,7 @@ def depth_to_space(x: TensorLike, blocksize: int, *, mode: str = "DCR", channels
     x = as_tensor(x)
     deep, wide = _letters(x, blocksize, mode, channels_last)
 
-    def spread(shape: Sequence[Dim]) -> list[Any]:
+    def spread(shape: Sequence[Length]) -> list[Length]:
         n, c, h, w = _image_dims(shape, channels_last)
         return _arranged((n, c // blocksize**2, h * blocksize, w * blocksize), channels_last)
 
@@ -73,7 +76,7 @@ def space_to_depth(x: TensorLike, blocksize: int, *, mode: str = "DCR", channels
     x = as_tensor(x)
     deep, wide = _letters(x, blocksize, mode, channels_last)
 
-    def stacked(shape: Sequence[Dim]) -> list[Any]:
+    def stacked(shape: Sequence[Length]) -> list[Length]:
         n, c, h, w = _image_dims(shape, channels_last)
         return _arranged((n, c * blocksize**2, h // blocksize, w // blocksize), channels_last)
 

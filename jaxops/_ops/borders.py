@@ -1,7 +1,7 @@
 """Adding or removing a border."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,8 +81,8 @@ def _shifted(x: Tensor, axis: int, before: Dim, length: Dim, border: Array) -> T
         inside = (source >= 0) & (source < on_device(x.shape[axis]))
         data = jnp.where(inside, jnp.take(raw(x), source.ravel(), axis, mode="clip"), border)
     else:
-        before = before if held else 0
-        widths = replace([(0, 0, 0)] * x.ndim, axis, (before, capacity - held - before, 0))
+        start = cast(int, before) if held else 0
+        widths = replace([(0, 0, 0)] * x.ndim, axis, (start, capacity - held - start, 0))
         data = lax.pad(fill(x, border, [axis]), border, widths)
     return padded(data, replace(x.shape, axis, length))
 
@@ -93,7 +93,7 @@ def _continued(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tens
     length, before, after = x.shape[axis] + (before + after), maximum(before, 0), maximum(after, 0)
     message = f"mode '{mode}' needs elements to repeat, but axis {axis} has {{limit}}"
     require_at_most(apply("min", before + after, 1), kept, message)
-    if not any(isinstance(each, Size) for each in (first, kept, before, after)):
+    if not (isinstance(before, Size) or isinstance(after, Size) or isinstance(first, Size) or isinstance(kept, Size)):
         x = x if kept == x.shape[axis] else window(x, axis, first, kept)
         data = jnp.pad(raw(x), replace([(0, 0)] * x.ndim, axis, (before, after)), mode)
         return padded(data, replace(x.shape, axis, length))

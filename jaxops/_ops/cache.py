@@ -174,8 +174,8 @@ def decode(
     # Alike layers are traced once, unless a schedule must be asked about each.
     y, keys, values, scores = (_decode if active_schedule.value else _decode_once)(step, extras, options=options)
     caches = (padded(each, x[name].shape) for name, each in (("keys", keys), ("values", values)))
-    scores = None if scores is None else padded(scores, (batch, scores.shape[1], tokens, scores.shape[3]))
-    return padded(y, (batch, tokens, *y.shape[2:])), *caches, scores  # type: ignore[return-value]
+    kept = None if scores is None else padded(scores, (batch, scores.shape[1], tokens, scores.shape[3]))
+    return padded(y, (batch, tokens, *y.shape[2:])), *caches, kept  # type: ignore[return-value]
 
 
 def _vector(x: TensorLike, name: str) -> Tensor:

@@ -1,7 +1,6 @@
 """Conversions between element types by ONNX's rules, with the same bits on every device."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +110,7 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
 
 
 @_rounded.defjvp
-def _rounded_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _rounded_jvp(dtype: np.dtype, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return _rounded(primals[0], dtype), tangents[0]
 
 

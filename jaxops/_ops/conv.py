@@ -137,7 +137,7 @@ def _convolution(
     images, weights = as_tensor(x), as_tensor(w)
     moves = not channels_last and images.ndim > 2
     order = [0, *range(2, images.ndim), 1] if moves else range(images.ndim)
-    shape, held = (tuple(sizes[axis] for axis in order) for sizes in (images.shape, raw(images).shape))
+    shape, held = tuple(images.shape[axis] for axis in order), tuple(raw(images).shape[axis] for axis in order)
     plan = planner(Images(shape, held, dtype), weights, *(zero_points or ()), **dict(options))
     check_bias(bias, plan.problem.out_channels)
     run = functools.partial(_convolve, kernel=plan.kernel, problem=plan.problem)

@@ -100,9 +100,8 @@ def plan_conv_transpose(
     if output_sizes is not None or is_same(pads):
         totals = [span + extra - step for span, extra, step in zip(window.spans, extras, window.strides, strict=True)]
         if output_sizes is not None:
-            _require_known(*sizes)
             wanted = per_axis("output_shape", output_sizes, len(kernel), least=0)
-            each_axis = zip(totals, sizes, window.strides, wanted, strict=True)
+            each_axis = zip(totals, _known(*sizes), window.strides, wanted, strict=True)
             totals = [total + size * step - target for total, size, step, target in each_axis]
         # Pads cannot be negative, so a result that is longer than the full one grows at its end.
         befores = [int(split_pad(max(total, 0), odd_after=pads == "SAME")[0]) for total in totals]
@@ -116,12 +115,12 @@ def plan_conv_transpose(
 def weight_shape(x: Images, w: Shaped, groups: int) -> tuple[int, ...]:
     """The shape of `w`, once its rank and the groups are known to fit."""
     require_static(w)
-    shape = tuple(map(resolved, w.shape))
+    shape = _known(*w.shape)
     if len(x.shape) < 3 or len(shape) != len(x.shape):
         raise ValueError(f"x and w must have the same rank, of at least 3, got shapes {x.shape} and {shape}")
     if groups < 1 or shape[0] % groups:
         raise ValueError(f"groups must be a positive divisor of w's first size, {shape[0]}, got {groups}")
-    _require_known(x.shape[-1])
+    _known(x.shape[-1])
     return shape
 
 
@@ -131,16 +130,18 @@ def check_bias(bias: TensorLike | None, channels: int) -> None:
         raise ValueError(f"bias must have the shape ({channels},), got {jnp.shape(raw(bias))}")
 
 
-def _require_known(*sizes: Dim) -> None:
-    if any(isinstance(resolved(size), Size) for size in sizes):
+def _known(*sizes: Dim) -> tuple[int, ...]:
+    known = tuple(size for size in map(resolved, sizes) if not isinstance(size, Size))
+    if len(known) < len(sizes):
         raise NeedsExact(*sizes)
+    return known
 
 
 def _forward(
     x: Images, w: Shaped, strides: PerAxis, pads: Pads, dilations: PerAxis, groups: int, constant: bool
 ) -> tuple[Conv, Placement]:
     outputs, inputs, *kernel = weight_shape(x, w, groups)
-    if (channels := resolved(x.shape[-1])) != inputs * groups:
+    if (channels := _known(x.shape[-1])[0]) != inputs * groups:
         raise ValueError(f"w expects {inputs * groups} channels, in {groups} groups of {inputs}, but x has {channels}")
     placement = place_window(x.shape, kernel, strides=strides, pads=pads, dilations=dilations, channels_last=True)
     batch, *size, _ = placement.input_shape(x.held)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, fill, is_padded, padded, raw, require_static, share_axis
+from jaxops._core.padding import Plain, as_tensor, fill, is_padded, padded, raw, require_static, share_axis
 from jaxops._core.rules import aware, batched
 from jaxops._core.size_trace import active_trace
 from jaxops._kernels.cpu import dense, library
@@ -34,14 +34,14 @@ class QuantizedExperts:
     stored: tuple[Array | None, ...]
     shape: tuple[int, int, int]
     expand: Callable[..., Array]
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, object], ...]
 
     def matrix(self, expert: Array) -> Array:
         own = jax.tree.map(lambda each: jnp.asarray(each)[expert], self.stored)
         return self.expand(*own, dtype=np.dtype(np.float32), **dict(self.options))
 
 
-Experts: TypeAlias = ArrayLike | QuantizedExperts | cpu.PackedExperts
+Experts: TypeAlias = Plain | QuantizedExperts | cpu.PackedExperts
 
 
 def prepare_experts(weights: Array | np.ndarray, *, transposed: bool = False) -> Experts:
@@ -97,11 +97,13 @@ def grouped_matmul(x: TensorLike, weights: Experts, groups: TensorLike, bias: Ar
         share_axis(arrays, {"x": 1, "groups": 1})
     x, groups = arrays.values()
     nobody = shape[0] if is_padded(groups) and active_trace().skips_padding else 0
-    return padded(_grouped(raw(x), weights, fill(groups, nobody), raw(bias)), (*groups.shape, shape[2]))
+    return padded(
+        _grouped(raw(x), weights, fill(groups, nobody), cast(Array | None, raw(bias))), (*groups.shape, shape[2])
+    )
 
 
 @operator()
-def _grouped(x: Array, weights: Any, groups: Array, bias: Array | None) -> Array:
+def _grouped(x: Array, weights: Experts, groups: Array, bias: Array | None) -> Array:
     count, _, width = weights.shape
     if not groups.size or not count:
         return jnp.full((*groups.shape, width), jnp.nan, x.dtype)
@@ -112,9 +114,9 @@ def _grouped(x: Array, weights: Any, groups: Array, bias: Array | None) -> Array
     return _by_blocks(x, weights, groups, bias)
 
 
-def _by_blocks(x: Array, weights: Any, groups: Array, bias: Array | None) -> Array:
+def _by_blocks(x: Array, weights: Experts, groups: Array, bias: Array | None) -> Array:
     def times(rows: Array, group: Array) -> Array:
-        return matmul(rows, (weights[group] if isinstance(weights, Array) else weights.matrix(group)).astype(x.dtype))
+        return matmul(rows, (weights[group] if isinstance(weights, Plain) else weights.matrix(group)).astype(x.dtype))
 
     chosen = jnp.maximum(groups, 0)
     y = xla.multiply(x, chosen, weights.shape[0], times)

@@ -150,7 +150,7 @@ def stft(signal: ArrayLike, window: ArrayLike, *, step: int, onesided: bool = Tr
     )
 
 
-def signal_axis(shape: tuple[int, ...], axis: int) -> int:
+def signal_axis(shape: tuple[Dim, ...], axis: int) -> int:
     """`axis` counted from the front, once it is known to suit a transform."""
     if len(shape) < 2 or shape[-1] not in (1, 2):
         raise ValueError(f"a signal must have shape [..., samples, 1 or 2], got {shape}")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -178,7 +177,7 @@ def reverse_sequence(x: TensorLike, lengths: TensorLike, *, batch_axis: int = 0,
     return padded(gather_nd(raw(x), pairs), x.shape)
 
 
-def take(data: Array, positions: Array, axis: int, fill: Any = None) -> Array:
+def take(data: Array, positions: Array, axis: int, fill: ArrayLike | None = None) -> Array:
     """The slices of `data` at `positions`, which are not negative. Those past the end hold `fill`, by default NaN."""
     if fill is None:
         fill = math.nan if jnp.issubdtype(data.dtype, jnp.inexact) else 0

@@ -5,12 +5,13 @@ A position that is out of range is the largest value of its type, which no axis 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.padded import Padded, Tensor
 from jaxops._core.padding import fill, is_padded, on_device, raw, refit, require_at_most
@@ -34,7 +35,7 @@ def as_indices(indices: Any) -> Any:
     return indices.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
-def position_dtype(size: Any) -> np.dtype:
+def position_dtype(size: ArrayLike) -> np.dtype:
     """The narrowest type for positions among `size` elements."""
     if not isinstance(size, int) or size < _INT32_MAX:
         return np.dtype(np.int32)
@@ -43,9 +44,9 @@ def position_dtype(size: Any) -> np.dtype:
     return np.dtype(np.int64)
 
 
-def outside(dtype: Any) -> Any:
+def outside(dtype: DTypeLike) -> np.integer:
     """The position that stands for every index out of range."""
-    return np.dtype(dtype).type(np.iinfo(dtype).max)
+    return cast(np.integer, np.dtype(dtype).type(np.iinfo(dtype).max))
 
 
 def signed(indices: Array) -> Array:
@@ -60,7 +61,7 @@ def signed(indices: Array) -> Array:
     return jnp.minimum(indices, np.iinfo(dtype).max).astype(dtype)
 
 
-def normalize_indices(indices: Array, size: Any) -> Array:
+def normalize_indices(indices: Array, size: ArrayLike) -> Array:
     """The positions that `indices` name on an axis of `size`, which may be traced. Negative ones count from the end."""
     indices, dtype = signed(indices), position_dtype(size)
     if indices.dtype.itemsize < dtype.itemsize:
@@ -99,7 +100,7 @@ def element_positions(indices: Array, shape: Sequence[int], axis: int) -> Array:
     return flat_positions(coordinates, shape)
 
 
-def tuple_depth(indices_shape: Sequence[Any], shape: Sequence[Any], batch_dims: int = 0) -> int:
+def tuple_depth(indices_shape: Sequence[Dim], shape: Sequence[Dim], batch_dims: int = 0) -> int:
     """How many leading axes of `shape` are used up by the batch and by the tuples in the indices' last axis."""
     if not 0 <= batch_dims < min(len(indices_shape), len(shape)):
         raise ValueError(
@@ -111,7 +112,7 @@ def tuple_depth(indices_shape: Sequence[Any], shape: Sequence[Any], batch_dims: 
             f"an index tuple can have at most {len(shape) - batch_dims} elements for data of shape {tuple(shape)}, "
             f"got {indices_shape[-1]}"
         )
-    return batch_dims + indices_shape[-1]
+    return batch_dims + int(indices_shape[-1])
 
 
 def tuple_positions(indices: Array, shape: Sequence[int], batch_dims: int = 0) -> Array:

@@ -3,24 +3,26 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 # How many elements on each side of a position a method reads.
+Values = TypeVar("Values", Array, np.ndarray)
 SUPPORT = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
-def working_dtype(dtype: Any) -> np.dtype:
+def working_dtype(dtype: DTypeLike) -> np.dtype:
     """The type in which elements of `dtype` are weighted and summed."""
     wide = jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize > 2
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else jnp.promote_types(dtype, np.float32)))
 
 
-def restore_dtype(x: Array, dtype: Any) -> Array:
+def restore_dtype(x: Array, dtype: DTypeLike) -> Array:
     """Interpolated values as `dtype`. Integers are cut towards zero, and saturate."""
     if jnp.issubdtype(dtype, jnp.integer):
         # Weights add up to 1 only within rounding, which would turn a flat region of 200s into 199s.
@@ -34,7 +36,7 @@ def unfused(product: Array) -> Array:
     return jnp.where(jnp.isnan(product), np.nan, product)
 
 
-def kernel(method: str, distance: Any, cubic_a: float = -0.75) -> Any:
+def kernel(method: str, distance: Values, cubic_a: float = -0.75) -> Values:
     """The weight of an element at `distance`, a NumPy or a JAX array, from the position being read."""
     xp, d = (jnp if isinstance(distance, Array) else np), abs(distance)
     if method == "linear":
@@ -52,7 +54,7 @@ class Tap(NamedTuple):
     outside: Array  # where it reads zero in place of an element
 
 
-def axis_taps(position: Array, size: Any, method: str, padding: str, align_corners: bool = False) -> list[Tap]:
+def axis_taps(position: Array, size: ArrayLike, method: str, padding: str, align_corners: bool = False) -> list[Tap]:
     """The neighbours of `position` on an axis of `size` elements, extended by "zeros", "border" or "reflection"."""
     size = jnp.asarray(size, position.dtype)
     if padding != "reflection":

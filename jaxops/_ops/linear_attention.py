@@ -1,6 +1,7 @@
 """The layers that stand in for attention with a state of fixed size."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, match, on_device, padded, raw, require_static, share_axis
 from jaxops._core.rules import aware
+from jaxops._core.size import Dim
 from jaxops._ops.casting import widened_floats
 from jaxops._ops.contraction import einsum
 
@@ -59,7 +61,11 @@ def linear_attention(
     share_axis(x, {name: 1 for name in x if name != "state"})
     share_axis(x, dict.fromkeys(x, 0))
     (batch, time, readers, k), (*_, heads, v) = x["query"].shape, x["value"].shape
-    fitting: dict[str, Any] = {"decay": [(heads, k), (heads, 1)], "rate": [(heads,), (1,)], "state": [(k, v)]}
+    fitting: dict[str, Sequence[tuple[Dim, ...]]] = {
+        "decay": [(heads, k), (heads, 1)],
+        "rate": [(heads,), (1,)],
+        "state": [(k, v)],
+    }
     fitting["key"] = [(count, k) for count in range(1, heads + 1) if heads % count == 0]
     if (
         not min(heads, readers)
@@ -78,14 +84,17 @@ def linear_attention(
 
 
 @operator("scale", "keep_states")
-def _recur(tokens: list[Any], first: Array, *, scale: float, keep_states: bool) -> tuple[Array, Array, Array | None]:
+def _recur(
+    tokens: list[Array | None], first: Array, *, scale: float, keep_states: bool
+) -> tuple[Array, Array, Array | None]:
+    assert tokens[0] is not None
     heads, dtype = first.shape[1], tokens[0].dtype
     query, key, *others = (None if each is None else widened_floats(each).swapaxes(0, 1) for each in tokens)
     assert query is not None and key is not None
     query, key = (jnp.repeat(each, max(heads // each.shape[2], 1), 2) for each in (query, key))
     query = query.reshape(*query.shape[:2], heads, query.shape[2] // heads, query.shape[3]) * scale
 
-    def step(state: Array, token: list[Any]) -> tuple[Array, Any]:
+    def step(state: Array, token: list[Any]) -> tuple[Array, tuple[Array, Array | None]]:
         q, k, v, log_gate, rate = token
         if log_gate is not None:
             state = state * jnp.exp(log_gate)[..., None]

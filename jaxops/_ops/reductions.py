@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +19,7 @@ from jaxops._ops.casting import is_float, widened
 from jaxops._ops.rearranging import reshape
 
 
-def extreme_value(dtype: DTypeLike, *, largest: bool) -> Any:
+def extreme_value(dtype: DTypeLike, *, largest: bool) -> np.ndarray:
     """The value that no other of its type is above, or below."""
     dtype = jnp.dtype(dtype)
     if dtype.kind == "b":
@@ -30,11 +29,11 @@ def extreme_value(dtype: DTypeLike, *, largest: bool) -> Any:
     return np.array(jnp.iinfo(dtype).max if largest else jnp.iinfo(dtype).min, dtype)
 
 
-def least_value(dtype: DTypeLike) -> Any:
+def least_value(dtype: DTypeLike) -> np.ndarray:
     return extreme_value(dtype, largest=False)
 
 
-def greatest_value(dtype: DTypeLike) -> Any:
+def greatest_value(dtype: DTypeLike) -> np.ndarray:
     return extreme_value(dtype, largest=True)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -170,7 +169,7 @@ def _put(rows: Array, positions: Array, updates: Array, reduction: str) -> Array
     return _scatter(combine[reduction], rows, positions, updates).astype(dtype)
 
 
-def _scatter(combine: Any, rows: Array, positions: Array, updates: Array) -> Array:
+def _scatter(combine: Callable[..., Array], rows: Array, positions: Array, updates: Array) -> Array:
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, rows.ndim)), (0,), (0,))
     return combine(rows, positions[:, None], updates, numbers, mode="drop")
 

@@ -1,7 +1,7 @@
 """Slices and crops. Their bounds are static, or sizes of padded arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +13,21 @@ from jaxops._core.jit import also_padded, operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import as_tensor, holds, raw
 from jaxops._core.rules import aware
-from jaxops._core.size import maximum, select
+from jaxops._core.size import Dim, maximum, select
 from jaxops._core.slices import slice_bounds, sliced_extent, static_slice, window
+from jaxops._core.windows import Length
 
 __all__ = ["center_crop", "crop", "slice_like", "strided_slice"]
 
 
 def _slice_rule(
-    _: object, data: TensorLike, begin: Any, end: Any, strides: Any, *, axes: Sequence[int] | None
+    _: object,
+    data: TensorLike,
+    begin: Sequence[Dim],
+    end: Sequence[Dim],
+    strides: Sequence[Dim] | None,
+    *,
+    axes: Sequence[int] | None,
 ) -> Tensor:
     x = as_tensor(data)
     for axis, (start, stop, step) in slice_bounds(x.ndim, begin, end, strides, axes).items():
@@ -75,15 +82,17 @@ def _slice_like_padded(data: TensorLike, like: Tensor, *, axes: Sequence[int]) -
     return _crop_rule(crop, data, [0] * len(axes), [like.shape[axis] for axis in axes], axes=axes)
 
 
-def _crop_rule(_: object, data: TensorLike, offsets: Any, sizes: Any, *, axes: Sequence[int] | None) -> Tensor:
+def _crop_rule(
+    _: object, data: TensorLike, offsets: Sequence[Dim], sizes: Sequence[Dim], *, axes: Sequence[int] | None
+) -> Tensor:
     x = as_tensor(data)
     for axis, (offset, size, _) in slice_bounds(x.ndim, offsets, sizes, None, axes).items():
         x = window(x, axis, _crop_start(offset, size, axis, x.shape[axis]), size)
     return x
 
 
-def _crop_start(offset: Any, size: Any, axis: int, length: Any) -> Any:
-    begin = select(offset < 0, offset + length, offset)
+def _crop_start(offset: Length, size: Length, axis: int, length: Length) -> Length:
+    begin = cast(Length, select(offset < 0, offset + length, offset))
     if not (holds(begin >= 0) and holds(size >= 0) and holds(begin + size <= length)):
         raise ValueError(f"cannot take {size} elements from offset {offset} of axis {axis}, which has {length}")
     return begin
@@ -105,7 +114,7 @@ def crop(data: ArrayLike, offsets: Sequence[int], sizes: Sequence[int], *, axes:
     return data
 
 
-def _center_rule(_: object, data: TensorLike, sizes: Any, *, axes: Sequence[int] | None) -> Tensor:
+def _center_rule(_: object, data: TensorLike, sizes: Sequence[Dim], *, axes: Sequence[int] | None) -> Tensor:
     shape = as_tensor(data).shape
     windows = slice_bounds(len(shape), sizes, sizes, None, axes)
     offsets = [maximum(shape[axis] - size, 0) // 2 for axis, (size, _, _) in windows.items()]

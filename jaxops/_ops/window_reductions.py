@@ -8,10 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._core.arithmetic import exact_divide
 from jaxops._core.jit import operator
 from jaxops._core.settings import current_platform
+from jaxops._core.size import Dim
 from jaxops._core.windows import Window
 from jaxops._kernels.cpu import pooling
 from jaxops._ops.casting import widened_floats
@@ -20,12 +22,12 @@ from jaxops._ops.reductions import extreme_value
 _MOST_TAPS = 16  # for one pass of shifted slices, which XLA vectorises on a CPU as it does not reduce_window
 
 
-def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[Any, ...]:
+def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[int, ...]:
     end = first_axis + len(window.kernel)
     return (*x.shape[:first_axis], *window.output_sizes(x.shape[first_axis:end]), *x.shape[end:])
 
 
-def _reduce(x: Array, combine: Callable[..., Array], identity: Any, window: Window, first_axis: int) -> Array:
+def _reduce(x: Array, combine: Callable[..., Array], identity: ArrayLike, window: Window, first_axis: int) -> Array:
     if 0 in (shape := _result_shape(x, window, first_axis)):
         return jnp.zeros(shape, x.dtype)
     window = window.trimmed(x.shape[first_axis : first_axis + len(window.kernel)])
@@ -35,7 +37,7 @@ def _reduce(x: Array, combine: Callable[..., Array], identity: Any, window: Wind
     return definition(x)
 
 
-def _define(x: Array, combine: Callable[..., Array], identity: Any, window: Window, first_axis: int) -> Array:
+def _define(x: Array, combine: Callable[..., Array], identity: ArrayLike, window: Window, first_axis: int) -> Array:
     on_cpu = current_platform() == "cpu"
     # JAX has no gradient for a dilated reduce_window of max.
     if (on_cpu and max(window.kernel) <= _MOST_TAPS) or (combine is lax.max and max(window.dilations) > 1):
@@ -44,7 +46,7 @@ def _define(x: Array, combine: Callable[..., Array], identity: Any, window: Wind
             x = functools.reduce(combine, part.taps(x, identity, first_axis=axis))
         return x
 
-    def spread(values: Sequence[Any], other: Any = 1) -> list[Any]:
+    def spread(values: Sequence[object], other: object = 1) -> list[Any]:
         return [other] * first_axis + list(values) + [other] * (x.ndim - first_axis - len(values))
 
     sizes, strides, dilations = map(spread, (window.kernel, window.strides, window.dilations))
@@ -84,11 +86,11 @@ def window_argmax(x: Array, labels: Array, *, window: Window, first_axis: int) -
 
 
 def counted_ranges(
-    sizes: Sequence[Any], pads: Sequence[tuple[Any, Any]], overhangs: bool, count_include_pad: bool
-) -> list[tuple[Any, Any] | None]:
+    sizes: Sequence[Dim], pads: Sequence[tuple[Dim, Dim]], overhangs: bool, count_include_pad: bool
+) -> list[tuple[Dim, Dim] | None]:
     """For each axis, the places in the padded input that count towards a mean; None if all that a window meets do."""
 
-    def counted(size: Any, before: Any, after: Any) -> tuple[Any, Any] | None:
+    def counted(size: Dim, before: Dim, after: Dim) -> tuple[Dim, Dim] | None:
         unpadded = all(isinstance(amount, int) and amount == 0 for amount in (before, after))
         if not overhangs and (count_include_pad or unpadded):
             return None
@@ -98,7 +100,9 @@ def counted_ranges(
 
 
 @operator("window", "first_axis")
-def window_mean(x: Array, counted: Sequence[tuple[Any, Any] | None], *, window: Window, first_axis: int) -> Array:
+def window_mean(
+    x: Array, counted: Sequence[tuple[ArrayLike, ArrayLike] | None], *, window: Window, first_axis: int
+) -> Array:
     total = window_sum(widened_floats(x), window=window, first_axis=first_axis)
     count = jnp.ones((1,) * x.ndim, np.int32)
     for axis, (ends, taps, stride, dilation) in enumerate(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 import jax
+import numpy as np
 
 from jaxops.extend import Size, is_whole, raw
 from onnx_bridge._graph.errors import ExecutionError
@@ -45,7 +46,7 @@ def _held(value: object) -> list[int]:
     """The shape in memory of a value that may wait for a transpose or for its kernel."""
     if permutation := getattr(value, "permutation", None):
         return [_held(value.base)[axis] for axis in permutation]  # type: ignore[attr-defined]
-    return list(getattr(value, "held", None) or raw(value).shape)  # type: ignore[arg-type]
+    return list(getattr(value, "held", None) or np.shape(raw(value)))  # type: ignore[arg-type, call-overload]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

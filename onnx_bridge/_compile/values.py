@@ -65,7 +65,7 @@ def to_device_array(value: Value, placement: Placement) -> Value:
     if isinstance(value, list):
         return [to_device_array(each, placement) for each in value]
     if isinstance(value, Padded):
-        value = fitted(value, value.shape, placement)
+        value = fitted(value, tuple(map(int, value.shape)), placement)
         if isinstance(value, np.ndarray):  # it is new, so it needs no copy
             return placement.put(value, placement.whole)
     if isinstance(value, np.ndarray) and value.dtype != object and value.dtype not in FLOAT6:

@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnx_bridge._graph.registry import NEWEST_OPSET, Operator, find_operator
+from onnx_bridge._graph.registry import NEWEST_OPSET, Attributes, Operator, find_operator
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, ValueType
 
@@ -33,7 +33,7 @@ class Node:
     op: Operator
     inputs: list[str]  # "" where an optional one is omitted
     outputs: list[str]
-    attributes: dict[str, Any]
+    attributes: Attributes
     origin: Origin
 
     @property
@@ -154,7 +154,7 @@ class Builder:
         return self.emit(operator, inputs, [self.name() for _ in range(count)], attributes, NEWEST_OPSET[""])
 
     def emit(
-        self, operator: Operator, inputs: Sequence[str], outputs: list[str], attributes: dict[str, Any], opset: int
+        self, operator: Operator, inputs: Sequence[str], outputs: list[str], attributes: Attributes, opset: int
     ) -> list[str]:
         """Add a node that defines `outputs`, or the nodes that its operator is rewritten to."""
         for name, value in (("opset", opset), ("output_count", len(outputs))):

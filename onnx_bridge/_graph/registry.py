@@ -5,17 +5,42 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, Unpack
 
-from jaxops.extend import aware
-from onnx_bridge._graph.inputs import Role, roles
+from jaxops.extend import Epilogue, Rule, aware
+from onnx_bridge._graph.inputs import Role, Value, roles
 from onnx_bridge._graph.traits import HostForm, Trait
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+Attributes: TypeAlias = dict[str, Any]  # of one node, by name. Its adapter's signature has their types
+LayoutPlan: TypeAlias = tuple[list[Value], Attributes, tuple[int, ...]] | None  # see `_tracing.layouts`
+LayoutRule: TypeAlias = Callable[[list[Value], Attributes], LayoutPlan]
 
 # The newest version of each standard domain whose meaning the adapters know.
 NEWEST_OPSET = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 INTERNAL_DOMAIN = "jaxops"  # operators that rewrites and passes introduce; files cannot name them
+
+
+class Declaration(TypedDict, total=False):
+    """The keywords of `op`, which describes them."""
+
+    host_inputs: Sequence[str]
+    sized_inputs: Sequence[str]
+    constant_inputs: Sequence[str]
+    frozen_inputs: Sequence[str]
+    padding: Rule | None
+    layout: LayoutRule | None
+    step: Callable[..., Epilogue | None] | None
+    takes_pending: bool
+    differentiable: bool
+    heavy: bool
+    random: bool
+    container: bool
+    on_host: bool
+    text_outputs: Sequence[int]
+    numbers_from_text: bool
+    is_rewrite: bool
+    traits: Trait
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,15 +48,15 @@ class Operator:
     """One operator from one version on. `op` describes the fields."""
 
     kind: str
-    function: Callable[..., Any]
+    function: Callable[..., Value]
     since: int = 1
     host_inputs: Sequence[str] = ()
     sized_inputs: Sequence[str] = ()
     constant_inputs: Sequence[str] = ()
     frozen_inputs: Sequence[str] = ()
-    padding: Callable[..., Any] | None = None
-    layout: Callable[..., Any] | None = None
-    step: Callable[..., Any] | None = None
+    padding: Rule | None = None
+    layout: LayoutRule | None = None
+    step: Callable[..., Epilogue | None] | None = None
     takes_pending: bool = False
     differentiable: bool = True
     heavy: bool = False
@@ -43,7 +68,7 @@ class Operator:
     is_rewrite: bool = False
     traits: Trait = Trait.NONE
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A built-in operator is pickled by its name."""
         if self in OPERATORS.get(self.kind, ()):
             return find_operator, (self.kind, self.since)
@@ -72,7 +97,7 @@ OPERATORS: dict[str, list[Operator]] = defaultdict(list)
 HOST_FORMS: dict[str, HostForm] = {}  # each serves all versions of its operator; `_tracing.host` declares them
 
 
-def op(kind: str, *, since: int = 1, **declaration: Any) -> Callable[[F], F]:
+def op(kind: str, *, since: int = 1, **declaration: Unpack[Declaration]) -> Callable[[F], F]:
     """Declare an adapter. Its signature is the schema: inputs are positional, attributes are keywords.
 
     It serves every version from `since` up to the next declaration of the same `kind`, which is "Name" in the
@@ -108,7 +133,7 @@ def op(kind: str, *, since: int = 1, **declaration: Any) -> Callable[[F], F]:
     return register
 
 
-def _annotated(function: Callable[..., Any]) -> dict[str, Any]:
+def _annotated(function: Callable[..., object]) -> Declaration:
     """The part of a declaration that the annotations of the inputs give."""
     parameters = inspect.signature(function).parameters.values()
     found = {each.name: set(roles(each.annotation)) for each in parameters if each.kind is not each.KEYWORD_ONLY}
@@ -122,13 +147,13 @@ def _annotated(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def rewrite(kind: str, *, since: int = 1, **declaration: Any) -> Callable[[F], F]:
+def rewrite(kind: str, *, since: int = 1, **declaration: Unpack[Declaration]) -> Callable[[F], F]:
     """Declare an operator that is replaced at load by other nodes.
 
     The function takes a `Builder`, then the names of the inputs ("" where omitted), and attributes as keywords.
     It returns the names of the outputs. Of `op`'s declarations, only `differentiable` applies.
     """
-    return op(kind, since=since, is_rewrite=True, **declaration)
+    return op(kind, since=since, **declaration | {"is_rewrite": True})
 
 
 def qualified(domain: str, name: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import ml_dtypes
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from jax import Array
 
-HostArray: TypeAlias = np.ndarray[Any, Any]
+HostArray: TypeAlias = np.ndarray
 
 FLOAT6 = (np.dtype(ml_dtypes.float6_e2m3fn), np.dtype(ml_dtypes.float6_e3m2fn))
 

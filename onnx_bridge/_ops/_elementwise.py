@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,10 @@ from jax import Array
 
 from jaxops.extend import elementwise, is_float, widened
 from onnx_bridge._graph.inputs import Weight
+from onnx_bridge._graph.registry import Declaration
 from onnx_bridge._tracing import layouts
 
-ELEMENTWISE: dict[str, Any] = {"padding": elementwise, "layout": layouts.elementwise}
+ELEMENTWISE: Declaration = {"padding": elementwise, "layout": layouts.elementwise}
 
 
 def same_type(*inputs: Weight | None) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxops.extend import (
     raw,
     refit,
     require_static,
+    static_size,
 )
 from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.types import HostArray
@@ -137,7 +138,7 @@ def run_directions(
         x = jaxops.transpose(x, (1, 0, 2))
         states = [None if state is None else jaxops.transpose(state, (1, 0, 2)) for state in states]
     require_static(x, [-1])
-    count, hidden = len(_REVERSED[direction]), hidden_size or raw(weights[1]).shape[-1]
+    count, hidden = len(_REVERSED[direction]), hidden_size or static_size(cast(Weight, weights[1]), -1)
     width = gates * hidden
     shapes = [(count, width, x.shape[-1]), (count, width, hidden), (count, 2 * width), (count, 3 * hidden)]
     for name, weight, shape in zip("WRBP", weights, shapes, strict=False):

@@ -1,14 +1,12 @@
 """BatchNormalization, for inference and for training."""
 
-from typing import Any
-
 from jax import Array
 
 import jaxops
 from jaxops.extend import Epilogue, raw, require_static
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor
+from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Value
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._ops import _steps
 from onnx_bridge._tracing import layouts, trace
 from onnx_bridge._tracing.pending import Result
@@ -27,7 +25,7 @@ def is_per_channel_map(node: Node) -> bool:
     return bool(node.attributes.get("spatial", 1)) and not _is_training(node)
 
 
-def _layout(inputs: list[Any], attributes: dict[str, Any]) -> layouts.Plan:
+def _layout(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     return layouts.channels_last()(inputs, attributes) if is_per_channel_map(trace.current().node) else None
 
 

@@ -104,7 +104,7 @@ def _scalar(value: Value) -> Array:
     value = layouts.settled(device_value(value))
     if not all(equal(size, 1) for size in value.shape):
         raise ValueError(f"a condition or trip count has one element, got {describe(value)}")
-    return padded(raw(value), value.shape).reshape(())
+    return raw(padded(raw(value), value.shape)).reshape(())
 
 
 def _compiled(attempt: Callable[[], Any], what: str, otherwise: Callable[[], Any] | None = None) -> Any:
@@ -231,7 +231,7 @@ def loop(
     def attempt() -> tuple[Value, ...]:
         iteration = _Iteration(body, carried, values, obeys)
         if jax.export.is_symbolic_dim(trips):
-            return iteration.scan(trips, maximum(trips, 0), condition)
+            return iteration.scan(trips, jax.core.max_dim(trips, 0), condition)
         if trips is not None and state.trips * hint(trips) <= limits.INLINE_TRIPS and given is None:
             count, capacity = reserve(maximum(trips, 0))
             outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)

@@ -50,6 +50,7 @@ def layer(
     if placement.delays or (is_open and not pending.has_true_sizes(x)):  # the kernel cannot be told where `x` ends
         filled = placement.input(pending.computed(x), 0 if zero_point is None else zero_point)
         x = padded(filled, (x.shape[0], *filled.shape[1:]))
+    data: Array | Depthwise
     before = x.compute if isinstance(x, Pending) else None
     if isinstance(before, Launch) and can_fuse(before.kernel, before.problem, x.epilogue, kernel, problem):
         data, sizes = Depthwise(before.x, before.prepared, x.epilogue, before.sizes, before.problem), None

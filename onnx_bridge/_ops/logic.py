@@ -1,7 +1,6 @@
 """Comparisons, logic on booleans and on bits, and selection."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +9,12 @@ from jax import Array, lax
 import jaxops
 from jaxops.extend import elementwise, is_float
 from onnx_bridge._graph.inputs import Value
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.registry import Declaration, op
 from onnx_bridge._ops._elementwise import ELEMENTWISE, require_bool, require_integer, same_type
 from onnx_bridge._tracing.evaluator import device_value
 from onnx_bridge._tracing.values import SizeArray
 
-_DISCRETE: dict[str, Any] = {**ELEMENTWISE, "differentiable": False}
+_DISCRETE: Declaration = {**ELEMENTWISE, "differentiable": False}
 
 
 def _declare(

@@ -18,6 +18,7 @@ from jaxops.extend import (
     mapped,
     raw,
     require_static,
+    static_shape,
     uses_own_kernels,
     widened,
     with_axis,
@@ -44,7 +45,7 @@ def matmul(a: Tensor, b: Weight) -> Operand:
 
 def dense(a: Tensor, weight: Weight, epilogue: Epilogue = (), *, transposed: bool = False) -> Operand:
     """`a` times a matrix, or times its transpose. A constant one is laid out once. The result may be pending."""
-    depth, columns = weight.shape[:: -1 if transposed else 1]
+    depth, columns = static_shape(weight)[:: -1 if transposed else 1]
     if not equal(a.shape[-1], depth):
         raise ValueError(f"the left operand has {a.shape[-1]} columns, but the right has {depth} rows")
     a, constant = with_axis(a, -1, depth, depth), isinstance(weight, np.ndarray)

@@ -4,13 +4,13 @@ import numpy as np
 
 import jaxops
 from jaxops.extend import center_crop_or_pad, normalize_axes, raw, require_static
-from onnx_bridge._graph.inputs import HostValue, Operand, Sizes, Tensor
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor, Value
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.resolve import listed
 
 
-def _pad_as_it_lies(inputs: list[Operand], attributes: layouts.Attributes) -> layouts.Plan:
+def _pad_as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     x, pads, value, axes = inputs + [None] * (4 - len(inputs))
     return layouts.along_axes(3)([x, pads, value, np.arange(x.ndim) if axes is None else axes], attributes)
 

@@ -1,7 +1,5 @@
 """Operators that convert between real numbers and codes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,8 +13,8 @@ from jaxops.extend import (
     require_static,
     same_shape,
 )
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Value
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._graph.types import FLOAT6, Float6Array, device_dtype, numpy_dtype
 from onnx_bridge._ops import _steps
 from onnx_bridge._tracing import layouts
@@ -30,7 +28,7 @@ def _is_single(parameter: Operand) -> bool:
     return parameter is None or all(map(is_one, parameter.shape))
 
 
-def _as_it_lies(inputs: list[Any], attributes: dict[str, Any]) -> layouts.Plan:
+def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     """The layout rule. Scales in blocks have a layout of their own, and float6 results cannot wait."""
     x, *parameters = inputs
     types = [each.dtype for each in parameters if each is not None]

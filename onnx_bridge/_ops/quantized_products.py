@@ -1,13 +1,18 @@
 """Matrix products and convolutions of 8-bit codes."""
 
+import math
+from typing import TypeVar, cast
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops import Padded
 from jaxops.extend import (
     QUANTIZED_MATMUL,
     Epilogue,
     Matrices,
+    Plain,
     Step,
     exact_divide,
     is_padded,
@@ -18,16 +23,18 @@ from jaxops.extend import (
     require_static,
     rescale,
     spread,
+    static_shape,
     with_bias,
 )
 from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Weight
 from onnx_bridge._graph.registry import op
-from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops import _steps
 from onnx_bridge._ops._windows import Ints, WindowOptions, check_kernel_shape, window_options
 from onnx_bridge._ops.conv import CHANNELS_LAST, images_of, layer
 from onnx_bridge._tracing import pending, trace
 from onnx_bridge._tracing.pending import Launch, Pending
+
+Stored = TypeVar("Stored", bound=Plain)
 
 
 def _integer_sums(matrices: Matrices, a_zero_point: Tensor | None, b_zero_point: Weight | None) -> Launch:
@@ -62,8 +69,8 @@ def qlinear_matmul(
     is_integer = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (a, b))
     matrices = Matrices.of(a, b if is_integer else trace.to_device(b), [a_scale, a_zero_point], [b_scale, b_zero_point])
     scales = (
-        per_line(a_scale, raw(matrices.a).shape, -2, "a_scale"),
-        per_line(b_scale, raw(matrices.b).shape, -1, "b_scale"),
+        per_line(raw(a_scale), raw(matrices.a).shape, -2, "a_scale"),
+        per_line(raw(b_scale), raw(matrices.b).shape, -1, "b_scale"),
         _single(y_scale, "y_scale"),
     )
     zero_point = _single(y_zero_point, "y_zero_point")
@@ -75,7 +82,7 @@ def qlinear_matmul(
     return matrices.result(rescale(sums, *scales, trace.to_device(zero_point)))
 
 
-def _requantizing(x_scale: Array, w_scale: Array, y_scale: Array, zero_point: Array | HostArray) -> Epilogue | None:
+def _requantizing(x_scale: Plain, w_scale: Plain, y_scale: Plain, zero_point: Plain) -> Epilogue | None:
     """`rescale` as an epilogue, where the result's zero point is a constant of 8 bits."""
     if not isinstance(zero_point, np.ndarray) or zero_point.dtype not in (np.int8, np.uint8):
         return None
@@ -84,11 +91,10 @@ def _requantizing(x_scale: Array, w_scale: Array, y_scale: Array, zero_point: Ar
     return Step("multiply", operand=factor), _steps.quantized(zero_point.item(), zero_point.dtype)
 
 
-def _single(parameter: Weight, name: str) -> Array:
-    require_static(parameter)
-    if raw(parameter).size != 1:
+def _single(parameter: Stored | Padded, name: str) -> Stored | Array:
+    if math.prod(static_shape(parameter)) != 1:
         raise ValueError(f"{name} must be one number, got shape {parameter.shape}")
-    return raw(parameter).reshape(())
+    return cast(Stored, raw(parameter).reshape(()))
 
 
 def _convolved(

@@ -7,8 +7,8 @@ from jax import Array
 
 import jaxops
 from jaxops.extend import euclidean_norm, is_float, mapped, normalize_axis, widened
-from onnx_bridge._graph.inputs import HostValue, Operand, Tensor
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.inputs import HostValue, Tensor, Value
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.resolve import listed
 
@@ -49,7 +49,7 @@ _declare("ReduceMax", jaxops.reduce_max)
 _declare("ReduceMin", jaxops.reduce_min)
 
 
-def _arg_layout(inputs: list[Operand], attributes: layouts.Attributes) -> layouts.Plan:
+def _arg_layout(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     return layouts.along_axis(0)(inputs, attributes) if attributes.get("keepdims", 1) else None
 
 

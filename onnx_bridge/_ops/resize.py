@@ -1,19 +1,17 @@
 """Resize, and Upsample before it."""
 
-from typing import Any
-
 import numpy as np
 
 import jaxops
 from jaxops.extend import check_choice, normalize_axes, raw, require_static
-from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Value, Weight
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op, rewrite
 from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.resolve import listed
 
 
-def _as_it_lies(inputs: list[Any], attributes: dict[str, Any]) -> layouts.Plan:
+def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     x = inputs[0]
     if not isinstance(x, layouts.Transposed):
         return None

@@ -1,7 +1,6 @@
 """Operators that draw random numbers."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +21,12 @@ from jaxops.extend import (
 )
 from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Declaration, op, rewrite
 from onnx_bridge._graph.types import device_dtype
 from onnx_bridge._ops._elementwise import require_float
 from onnx_bridge._tracing import trace
 
-_RANDOM: dict[str, Any] = {"random": True, "differentiable": False}
+_RANDOM: Declaration = {"random": True, "differentiable": False}
 _FLOAT = onnx.TensorProto.FLOAT
 
 

@@ -46,6 +46,6 @@ def trim(x: Tensor, count: Sizes, *, axis: int) -> Tensor:
 
 @op("Range", since=11, differentiable=False)
 def range_(start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: int = 1) -> Tensor:
-    bounds = (each.reshape(())[()] for each in (start, limit, delta))
+    bounds = (each.reshape(()).flat[0] for each in (start, limit, delta))
     least = np.float32 if stash_type == 1 else np.float64
     return sized_range(*bounds, dtype=trace.current().input_dtype(0), least=least)

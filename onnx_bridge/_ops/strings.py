@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxops.extend import check_choice
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Declaration, op, rewrite
 from onnx_bridge._graph.types import HostArray
 
-TEXT: dict[str, Any] = {"on_host": True, "text_outputs": [0], "differentiable": False}
+TEXT: Declaration = {"on_host": True, "text_outputs": [0], "differentiable": False}
 
 
 def strings_of(x: HostArray) -> list[str]:

@@ -1,7 +1,6 @@
 """Operators that read shapes or rearrange elements."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from jaxops.extend import (
 )
 from onnx_bridge._graph.inputs import HostValue, Operand, Sizes, Tensor, Value
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Declaration, op, rewrite
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops._elementwise import same_type
@@ -28,7 +27,7 @@ from onnx_bridge._tracing.evaluator import device_value
 from onnx_bridge._tracing.resolve import listed
 from onnx_bridge._tracing.values import SizeArray, size_array
 
-UNTOUCHED: dict[str, Any] = {"container": True, "layout": layouts.transparent, "padding": aware}
+UNTOUCHED: Declaration = {"container": True, "layout": layouts.transparent, "padding": aware}
 
 
 @op("Identity", **UNTOUCHED)

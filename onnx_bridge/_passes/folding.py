@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 import jaxops
 from jaxops.extend import is_whole
 from onnx_bridge._graph.errors import BridgeError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import FOLDED_GROWTH
 from onnx_bridge._graph.nodes import Graph, Model, Node
 from onnx_bridge._graph.registry import OPERATORS
@@ -53,14 +54,16 @@ def _inlined(node: Node, branch: Graph) -> list[Node]:
     return branch.nodes + [Node(OPERATORS["Identity"][-1], [inner], [outer], {}, node.origin) for inner, outer in pairs]
 
 
-def constant_results(node: Node, values: Mapping[str, Any], *, compile_constants: bool = True) -> Sequence[Any] | None:
+def constant_results(
+    node: Node, values: Mapping[str, Value], *, compile_constants: bool = True
+) -> Sequence[Value] | None:
     """The node's results in NumPy arrays, if `values` has its inputs in such and it can be computed once for all."""
     op = node.op
     if op.random or op.on_host or node.subgraphs:
         return None
     if not all(_is_constant(values.get(name)) for name in node.inputs if name):
         return None
-    inputs: list[Any] = [values[name] if name else None for name in node.inputs]
+    inputs = [values[name] if name else None for name in node.inputs]
     tensors = jax.tree.leaves(inputs, is_whole)
     limit = sum(x.size for x in tensors) + FOLDED_GROWTH
     try:
@@ -81,18 +84,18 @@ def constant_results(node: Node, values: Mapping[str, Any], *, compile_constants
     return [to_numpy(x) for x in results]
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: object) -> bool:
     return all(map(_is_constant, value)) if isinstance(value, list) else isinstance(value, (np.ndarray, np.generic))
 
 
-def _compiled_value(node: Node, inputs: list[Any], limit: int) -> Any:
+def _compiled_value(node: Node, inputs: list[Value], limit: int) -> tuple[Value, ...] | None:
     """The node's results by XLA, or None if they are too large or an index is out of range."""
     on_host = {*node.inputs_among(node.op.host_inputs), *node.inputs_among(node.op.constant_inputs)}
     fixed = {name: x for name, x in zip(node.inputs, inputs, strict=True) if name}
     numeric = [name for name, x in fixed.items() if isinstance(x, np.ndarray) and x.dtype.kind in "fiub"]
     operands = {name: fixed.pop(name) for name in numeric if name not in on_host}
 
-    def compute(values: dict[str, Any]) -> Any:
+    def compute(values: dict[str, Value]) -> tuple[tuple[Value, ...], Array | None]:
         values = {**values, **fixed}
         with Trace(Weights()).active() as state:
             evaluate([node], values)

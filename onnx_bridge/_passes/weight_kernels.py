@@ -5,7 +5,8 @@ for whatever is unusual or malformed, and the adapter then decides.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +14,11 @@ import numpy as np
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 
+_Result: TypeAlias = HostArray | NotImplementedType
 _FLOATS = (np.float32, np.float16)
 
 
-def fold_in_numpy(node: Node, inputs: Sequence[HostArray | None]) -> Any:
+def fold_in_numpy(node: Node, inputs: Sequence[HostArray | None]) -> _Result:
     """The node's result, or NotImplemented."""
     if (kernel := _KERNELS.get(node.kind)) is None:
         return NotImplemented
@@ -48,7 +50,7 @@ def _dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Any:
+) -> _Result:
     dtype = numpy_dtype(output_dtype) if output_dtype else scale.dtype
     zero_point = np.zeros((), x.dtype) if zero_point is None else zero_point
     step, zero = (_spread(each, x.shape, axis, block_size) for each in (scale, zero_point))
@@ -71,7 +73,7 @@ def _quantize(
     precision: int = 0,
     saturate: int = 1,
     opset: int,
-) -> Any:
+) -> _Result:
     named = numpy_dtype(output_dtype) if output_dtype else np.dtype(np.uint8)
     zero_point = np.zeros((), named) if zero_point is None else zero_point
     dtype = zero_point.dtype
@@ -84,7 +86,7 @@ def _quantize(
     return np.minimum(np.fmax(codes, bounds.min), bounds.max).astype(np.int32).astype(dtype)  # NaN is the least code
 
 
-def _clip(x: HostArray, low: HostArray | None = None, high: HostArray | None = None, **others: Any) -> Any:
+def _clip(x: HostArray, low: HostArray | None = None, high: HostArray | None = None, **others: object) -> _Result:
     """Training with fewer than 8 bits puts one between quantising a weight and dequantising it."""
     bounds = [each for each in (low, high) if each is not None]
     if x.dtype.kind not in "iu" or others.keys() - {"opset"} or any(b.dtype != x.dtype or b.ndim for b in bounds):
@@ -93,4 +95,8 @@ def _clip(x: HostArray, low: HostArray | None = None, high: HostArray | None = N
     return x if high is None else np.minimum(x, high)
 
 
-_KERNELS: dict[str, Callable[..., Any]] = {"Clip": _clip, "DequantizeLinear": _dequantize, "QuantizeLinear": _quantize}
+_KERNELS: dict[str, Callable[..., _Result]] = {
+    "Clip": _clip,
+    "DequantizeLinear": _dequantize,
+    "QuantizeLinear": _quantize,
+}

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import cast
 
 import jax
 
@@ -129,7 +130,9 @@ class Stage:
         host: Sequence[HostArray],
         call: Call,
     ) -> Arguments:
-        outlines = [Outline(x.shape, raw(x).shape, x.dtype, isinstance(x, jax.Array)) for x in tensors]
+        outlines = [
+            Outline(cast(tuple[int, ...], x.shape), raw(x).shape, x.dtype, isinstance(x, jax.Array)) for x in tensors
+        ]
         computed = [at for at, name in enumerate(self.plan.host_inputs) if isinstance(values[name], jax.Array)]
         return Arguments(outlines, structure, [value.copy() for value in host], call.donated, frozenset(computed))
 

@@ -22,6 +22,7 @@ from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.nodes import Node
+from onnx_bridge._graph.registry import Attributes
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import Float6Array, HostArray
 from onnx_bridge._tracing import layouts, pending, trace
@@ -132,7 +133,7 @@ def _apply(node: Node, inputs: list[Value], values: Values) -> Value:
     )
 
 
-def _call(node: Node, inputs: list[Value], attributes: layouts.Attributes) -> Value:
+def _call(node: Node, inputs: list[Value], attributes: Attributes) -> Value:
     op, function = node.op, node.op.function
     open_sizes: list[object] = []
     for at, value in enumerate(inputs):

@@ -1,7 +1,5 @@
 """An identity that refuses reverse-mode differentiation, with a message that names a node."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -17,7 +15,7 @@ def forward_only(x: Array, reason: str) -> Array:
     return _marker.bind(x, reason=reason) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
-def _refuse(cotangent: Any, *_: Any, reason: str) -> Any:
+def _refuse(cotangent: Array | ad.Zero, *_: object, reason: str) -> list[None]:
     if type(cotangent) is ad.Zero:
         return [None]
     raise UnsupportedError(

@@ -7,11 +7,13 @@ declares them as the operators' host forms.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from types import NotImplementedType
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxops.extend import (
+    Number,
     apply,
     clamped_range,
     normalize_axis,
@@ -24,17 +26,18 @@ from jaxops.extend import (
     unsqueezed,
 )
 from onnx_bridge._graph.errors import IndexOutOfRangeError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import HOST_ELEMENTS
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._graph.registry import HOST_FORMS
+from onnx_bridge._graph.registry import HOST_FORMS, Attributes
 from onnx_bridge._graph.traits import HostForm, Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._tracing import resolve
 from onnx_bridge._tracing.resolve import listed
-from onnx_bridge._tracing.values import SizeArray, size_array
+from onnx_bridge._tracing.values import HostTensor, SizeArray, size_array
 
 Check: TypeAlias = Callable[[Sequence[int]], None]  # refuses a result whose shape is too large for the host
-HostTensor: TypeAlias = HostArray | SizeArray
+Result: TypeAlias = HostTensor | tuple[HostTensor, ...] | NotImplementedType
 
 _MOST_SIZES = 64  # in one array: each is traced on its own
 _PLAIN = tuple(np.dtype(code) for code in "?bhilBHILefd")
@@ -44,16 +47,18 @@ class _TooLarge(Exception):
     pass
 
 
-def _gather(x: HostArray, indices: HostArray, *, axis: int = 0) -> Any:
+def _gather(x: HostArray, indices: HostArray, *, axis: int = 0) -> HostArray:
     size = x.shape[normalize_axis(axis, x.ndim)]
     if (outside := (indices < -size) | (indices >= size)).any():
         raise IndexError(f"index {indices[outside].flat[0]} is outside axis {axis}, which has {size} elements")
     return np.take(x, indices.ravel(), axis).reshape(x.shape[:axis] + indices.shape + x.shape[axis:][1:])
 
 
-def _slice(x: HostArray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    window: list[Any] = [slice(None)] * x.ndim
-    for axis, bounds in slice_bounds(x.ndim, *map(listed, (starts, ends, steps, axes))).items():
+def _slice(
+    x: HostArray, starts: HostArray, ends: HostArray, axes: HostArray | None = None, steps: HostArray | None = None
+) -> HostArray:
+    window = [slice(None)] * x.ndim
+    for axis, bounds in slice_bounds(x.ndim, listed(starts), listed(ends), listed(steps), listed(axes)).items():
         picked = clamped_range(x.shape[axis], *bounds)
         window[axis] = (
             slice(picked.start, None if picked.stop < 0 else picked.stop, picked.step) if picked else slice(0)
@@ -61,17 +66,19 @@ def _slice(x: HostArray, starts: Any, ends: Any, axes: Any = None, steps: Any = 
     return x[(*window, ...)]
 
 
-def _split(x: HostArray, split: Any = None, *, axis: int = 0, num_outputs: int = 0, output_count: int) -> Any:
+def _split(
+    x: HostArray, split: HostArray | None = None, *, axis: int = 0, num_outputs: int = 0, output_count: int
+) -> Result:
     sizes = split_sizes(x.shape[axis], listed(split), output_count)
-    return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
+    return tuple(np.split(x, np.array(sizes[:-1], int).cumsum(), axis))
 
 
-def _concat(*xs: HostArray, axis: int = 1) -> Any:
+def _concat(*xs: HostArray, axis: int = 1) -> HostArray:
     return np.concatenate(resolve.joined_operands(xs, axis), axis)
 
 
 # These only move elements, so they serve any type. The number says how many leading inputs hold the elements.
-_MOVERS: dict[str, tuple[Callable[..., Any], int | None]] = {
+_MOVERS: dict[str, tuple[Callable[..., Result], int | None]] = {
     "Concat": (_concat, None),
     "Expand": (lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, listed(shape))), 1),
     "Flatten": (lambda x, *, axis=1: x.reshape(resolve.flattened(x.shape, axis)), 1),
@@ -85,22 +92,22 @@ _MOVERS: dict[str, tuple[Callable[..., Any], int | None]] = {
 }
 
 
-def _divide(a: HostArray, b: HostArray) -> Any:
+def _divide(a: HostArray, b: HostArray) -> Result:
     if a.dtype.kind == "f":
         return a / b
     return (a - np.fmod(a, b)) // b if b.all() else NotImplemented
 
 
-def _size_operation(name: str, *, swap: bool = False) -> Callable[..., Any]:
+def _size_operation(name: str, *, swap: bool = False) -> Callable[..., Number]:
     return lambda *args: apply(name, *(args[::-1] if swap else args))
 
 
-def _size_divide(a: Any, b: Any) -> Any:
+def _size_divide(a: Number, b: Number) -> Number:
     return apply("divide" if isinstance(getattr(b, "hint", b), np.floating) else "quotient", a, b)
 
 
 # NumPy's function, and the same on one element that may be a Size.
-_ELEMENTWISE: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+_ELEMENTWISE: dict[str, tuple[Callable[..., Result], Callable[..., Number]]] = {
     "Abs": (np.abs, lambda x: apply("max", x, -x)),
     "Add": (np.add, _size_operation("add")),
     "And": (np.logical_and, _size_operation("and")),
@@ -139,7 +146,7 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, str, tuple[str, ...]]] = {
 _PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
-def run_on_host(node: Node, inputs: Sequence[Any], limit: int = HOST_ELEMENTS) -> Any:
+def run_on_host(node: Node, inputs: Sequence[Value], limit: int = HOST_ELEMENTS) -> object:
     """The node's results, or NotImplemented if the device must compute them or they exceed `limit` elements."""
     if (form := node.op.host_form) is None or form.compute is None:
         return NotImplemented
@@ -168,7 +175,7 @@ def _items(x: HostTensor) -> HostArray:
     return np.array(list(x.flat), object).reshape(x.shape) if x.dtype.kind == "f" else x.astype(object)
 
 
-def _move(kind: str, check: Check, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
+def _move(kind: str, check: Check, inputs: Sequence[Value], attributes: Attributes) -> Result:
     function, count = _MOVERS[kind]
     data, rest = inputs[:count], inputs[len(inputs) if count is None else count :]
     if any(isinstance(x, SizeArray) for x in rest) or len({x.dtype for x in data}) > 1:
@@ -185,12 +192,12 @@ def _move(kind: str, check: Check, inputs: Sequence[Any], attributes: dict[str, 
     return tuple(size_array(each, data[0].dtype) for each in (results if isinstance(results, tuple) else [results]))
 
 
-def _map(function: Callable[..., Any], inputs: Sequence[Any], dtype: np.dtype) -> Any:
+def _map(function: Callable[..., Number], inputs: Sequence[HostTensor], dtype: np.dtype) -> HostTensor:
     arrays = np.broadcast_arrays(*map(_items, inputs))
     return size_array([function(*each) for each in zip(*(x.flat for x in arrays), strict=True)], dtype, arrays[0].shape)
 
 
-def _elementwise(kind: str, check: Check, *inputs: HostTensor, fmod: int = 0, **_: object) -> Any:
+def _elementwise(kind: str, check: Check, *inputs: HostTensor, fmod: int = 0, **_: object) -> Result:
     if fmod:
         return NotImplemented
     if len({x.dtype for x in inputs[kind == "Where" :]}) > 1 or inputs[0].dtype.kind not in _TAKES.get(kind, "fiu"):
@@ -204,7 +211,7 @@ def _elementwise(kind: str, check: Check, *inputs: HostTensor, fmod: int = 0, **
     return _map(sized, inputs, np.dtype(bool) if kind in _PREDICATES else inputs[-1].dtype)
 
 
-def _cast_to(check: Check, x: HostTensor, dtype: np.dtype) -> Any:
+def _cast_to(check: Check, x: HostTensor, dtype: np.dtype) -> Result:
     check(x.shape)
     if x.dtype == dtype:
         return x
@@ -220,21 +227,24 @@ def _cast_to(check: Check, x: HostTensor, dtype: np.dtype) -> Any:
     return x.astype(dtype)
 
 
-def _constant_of_shape(check: Check, shape: Any, *, value: HostArray | None = None) -> Any:
+def _constant_of_shape(check: Check, shape: HostTensor, *, value: HostArray | None = None) -> Result:
     if isinstance(shape, SizeArray):
         return NotImplemented
     check(listed(shape))
     return np.full(listed(shape), np.float32(0) if value is None else value.reshape(()))
 
 
-def _range(check: Check, start: Any, limit: Any, delta: Any, **_: Any) -> Any:
-    if start.dtype.kind != "i" or any(isinstance(x, SizeArray) for x in (start, limit, delta)) or delta == 0:
+def _range(check: Check, start: HostTensor, limit: HostTensor, delta: HostTensor, **_: object) -> Result:
+    bounds = [x.item() for x in (start, limit, delta) if isinstance(x, np.ndarray)]
+    if start.dtype.kind != "i" or len(bounds) < 3 or bounds[2] == 0:
         return NotImplemented
-    check([range_length(start.item(), limit.item(), delta.item())])
-    return np.array(range(start.item(), limit.item(), delta.item()), start.dtype)
+    check([int(range_length(*bounds))])
+    return np.array(range(*bounds), start.dtype)
 
 
-def _reduce(kind: str, check: Check, x: HostTensor, axes: Any = None, *, keepdims: int = 1, **rest: Any) -> Any:
+def _reduce(
+    kind: str, check: Check, x: HostTensor, axes: HostTensor | None = None, *, keepdims: int = 1, **rest: object
+) -> Result:
     plain, sized, types = _REDUCTIONS[kind]
     if x.ndim != 1 or x.dtype.name not in types or any(rest.values()) or isinstance(axes, SizeArray):
         return NotImplemented
@@ -245,10 +255,10 @@ def _reduce(kind: str, check: Check, x: HostTensor, axes: Any = None, *, keepdim
     return size_array([result], x.dtype, (1,) if keepdims else ())
 
 
-def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_numbers(function: Callable[..., Result]) -> Callable[..., Result]:
     """A form's `compute`, from a function with the adapter's arguments that takes NumPy's own types only."""
 
-    def compute(check: Check, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
+    def compute(check: Check, inputs: Sequence[HostTensor | None], attributes: Attributes) -> Result:
         is_plain = all(x is None or x.dtype in _PLAIN for x in inputs)
         return function(check, *inputs, **attributes) if is_plain else NotImplemented
 

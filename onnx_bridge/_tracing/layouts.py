@@ -6,21 +6,18 @@ writes them, or else the inputs and attributes for the node as the data lies, an
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops.extend import Dim, move_channels, normalize_axes, normalize_axis, padded, raw
-from onnx_bridge._graph.inputs import Operand
+from onnx_bridge._graph.inputs import Operand, Value
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, LayoutRule
 from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.values import SizeArray
 
 Permutation = tuple[int, ...]
-Attributes = dict[str, Any]
-Plan = tuple[list[Operand], Attributes, Permutation] | None
-Rule = Callable[[list[Operand], Attributes], Plan]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +73,7 @@ def _elements(x: Operand) -> int:
     return math.prod(size if isinstance(size, int) else 2 for size in shape)
 
 
-def _leader(inputs: Sequence[Operand]) -> Permutation | None:
+def _leader(inputs: Sequence[Value]) -> Permutation | None:
     """The permutation of the largest input, if that waits on one and no input has a higher rank."""
     present = [x for x in inputs if x is not None]
     largest = max(present, key=lambda x: (_elements(x), x.preferred if isinstance(x, Transposed) else 0.5))
@@ -85,7 +82,7 @@ def _leader(inputs: Sequence[Operand]) -> Permutation | None:
     return None
 
 
-def elementwise(inputs: list[Operand], attributes: Attributes) -> Plan:
+def elementwise(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     """All inputs broadcast together, and no attribute names an axis."""
     if (permutation := _leader(inputs)) is None:
         return None
@@ -96,13 +93,13 @@ def from_channels_last(ndim: int) -> Permutation:
     return (0, ndim - 1, *range(1, ndim - 1))
 
 
-def channels_last(*, always: bool = False) -> Rule:
+def channels_last(*, always: bool = False) -> LayoutRule:
     """The adapter takes `channels_last=True` for a first input, and results, of layout [batch, *spatial, channels].
 
     With `always` it starts a channels-last region; otherwise it only continues one.
     """
 
-    def rule(inputs: list[Operand], attributes: Attributes) -> Plan:
+    def rule(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
         x = inputs[0]
         permutation = from_channels_last(x.ndim)
         if x.ndim < 3 or not (always or (isinstance(x, Transposed) and x.permutation == permutation)):
@@ -118,15 +115,15 @@ def channels_last(*, always: bool = False) -> Rule:
     return rule
 
 
-def along_axis(default: int | None = None, *, all_inputs: bool = False) -> Rule:
+def along_axis(default: int | None = None, *, all_inputs: bool = False) -> LayoutRule:
     """The `axis` attribute names an axis of the first input, or of all inputs, and results keep the rank."""
 
-    def rule(inputs: list[Operand], attributes: Attributes) -> Plan:
+    def rule(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
         count = len(inputs) if all_inputs else 1
         permutation = _leader(inputs[:count])
         if permutation is None or any(x.ndim != len(permutation) for x in inputs[:count]):
             return None
-        named: Any = attributes.get("axis", default)
+        named = attributes["axis"] if default is None else attributes.get("axis", default)
         axis = permutation[normalize_axis(named, len(permutation))]
         bases = [base_of(x, permutation) for x in inputs[:count]]
         return bases + inputs[count:], {**attributes, "axis": axis}, permutation
@@ -134,10 +131,10 @@ def along_axis(default: int | None = None, *, all_inputs: bool = False) -> Rule:
     return rule
 
 
-def along_axes(position: int) -> Rule:
+def along_axes(position: int) -> LayoutRule:
     """The host input at `position` lists axes of the first input. It applies unless `keepdims` is 0."""
 
-    def rule(inputs: list[Operand], attributes: Attributes) -> Plan:
+    def rule(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
         x, axes = inputs[0], inputs[position] if position < len(inputs) else None
         if not isinstance(x, Transposed) or axes is None or isinstance(axes, SizeArray):
             return None
@@ -149,6 +146,6 @@ def along_axes(position: int) -> Rule:
     return rule
 
 
-def transparent(inputs: list[Operand], attributes: Attributes) -> Plan:
+def transparent(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     """The adapter takes waiting transposes as they are. The evaluator knows this rule by its identity."""
     return None

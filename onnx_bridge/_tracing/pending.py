@@ -8,7 +8,7 @@ result stays `Pending` and that node adds to its epilogue. A step rule is called
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,10 @@ from jaxops import Padded
 from jaxops.extend import (
     MOST_SIZES,
     MOST_STEPS,
+    Blocks,
+    Conv,
+    Dense,
+    Dim,
     Epilogue,
     Kernel,
     Size,
@@ -37,15 +41,17 @@ from onnx_bridge._tracing import layouts, trace
 from onnx_bridge._tracing.layouts import Transposed
 from onnx_bridge._tracing.values import SizeArray
 
+P = TypeVar("P", Conv, Dense, Blocks)
+
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class Launch(Generic[P]):
     """A kernel with all its arguments but the epilogue."""
 
-    kernel: Kernel[Any]
-    problem: Any
-    x: Any
-    prepared: Any
+    kernel: Kernel[P]
+    problem: P
+    x: object  # an array, or what else the kind of kernel takes
+    prepared: object
     sizes: Array | None
 
     def __call__(self, epilogue: Epilogue) -> Array:
@@ -54,7 +60,7 @@ class Launch:
 
 @operator("kernel", "problem")
 def _apply(
-    x: Any, prepared: Any, epilogue: Epilogue, sizes: Array | None, *, kernel: Kernel[Any], problem: Any
+    x: object, prepared: object, epilogue: Epilogue, sizes: Array | None, *, kernel: Kernel[P], problem: P
 ) -> Array:
     return kernel.apply(x, prepared, epilogue, sizes, problem)
 
@@ -65,7 +71,7 @@ class Pending:
 
     compute: Callable[[Epilogue], Array]
     held: tuple[int, ...]
-    shape: tuple[Any, ...]
+    shape: tuple[Dim, ...]
     sums: np.dtype
     epilogue: Epilogue = ()
 

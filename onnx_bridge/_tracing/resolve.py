@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar, overload
 
 from jaxops.extend import (
+    AnyArray,
     Dim,
     equal,
     hint,
@@ -13,20 +14,24 @@ from jaxops.extend import (
 )
 from onnx_bridge._graph.types import HostArray
 
-Shape = Sequence[Any]
+Shaped = TypeVar("Shaped", bound=AnyArray)
 
 
-def listed(value: HostArray | None) -> Any:
-    """A host input as a flat list, or None if it was omitted."""
+@overload
+def listed(value: HostArray) -> list[int]: ...
+@overload
+def listed(value: HostArray | None) -> list[int] | None: ...
+def listed(value: HostArray | None) -> list[int] | None:
+    """A host input as a flat list, or None if it was omitted. An input declared as `Sizes` may hold Sizes too."""
     return None if value is None else value.ravel().tolist()
 
 
-def flattened(shape: Shape, axis: int) -> list[Any]:
+def flattened(shape: Sequence[Dim], axis: int) -> list[Dim]:
     axis = axis if axis == len(shape) else normalize_axis(axis, len(shape))
     return [math.prod(shape[:axis]), math.prod(shape[axis:])]
 
 
-def joined_operands(arrays: Sequence[Any], axis: int) -> Sequence[Any]:
+def joined_operands(arrays: Sequence[Shaped], axis: int) -> Sequence[Shaped]:
     """Concat's operands, less the empty ones that do not fit the rest, such as a cache that starts as [0, 0]."""
     shapes = [list(map(hint, x.shape)) for x in arrays]
     full = next((shape for shape in shapes if 0 not in shape), None)
@@ -34,7 +39,7 @@ def joined_operands(arrays: Sequence[Any], axis: int) -> Sequence[Any]:
         return arrays
     axis = normalize_axis(axis, len(full))
 
-    def is_left_out(x: Any, shape: list[Any]) -> bool:
+    def is_left_out(x: Shaped, shape: list[int]) -> bool:
         if len(shape) != len(full):
             return 0 in shape and equal(math.prod(x.shape), 0)
         fits = all(a == b or at == axis for at, (a, b) in enumerate(zip(shape, full, strict=True)))
@@ -43,7 +48,7 @@ def joined_operands(arrays: Sequence[Any], axis: int) -> Sequence[Any]:
     return [x for x, shape in zip(arrays, shapes, strict=True) if not is_left_out(x, shape)]
 
 
-def sequence_sizes(total: Dim, split: HostArray | None) -> list[Any]:
+def sequence_sizes(total: Dim, split: HostArray | None) -> Sequence[Dim]:
     """The lengths of SplitToSequence's pieces. `split` lists them, or is the length of each."""
     if split is not None and split.ndim:
         return split_sizes(total, split.tolist(), split.size)

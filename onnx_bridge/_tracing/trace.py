@@ -4,23 +4,30 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops.extend import (
+    AnyArray,
     Dim,
     NeedsExact,
+    Plain,
     Size,
     SizeTrace,
     index_range,
 )
 from onnx_bridge._graph.errors import IndexOutOfRangeError, InputError
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.nodes import Node
+from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.weights import Weights
+
+T = TypeVar("T")
 
 
 class NeedsCut(Exception):
@@ -49,17 +56,19 @@ class Trace(SizeTrace):
     capacities: Mapping[str, int] | None = None  # by node name; set under to_jax, where the graph cannot be cut
     absorbed: Collection[Node] = ()  # the Trims whose size a scatter absorbs, so that they need no capacity
     unrolled: Collection[Node] = ()  # the Loops in which shapes depend on the iteration
-    fold: Callable[[Node, Mapping[str, Any]], Sequence[Any] | None] | None = None  # may give a node's results at once
-    observer: Callable[[Node, tuple[Any, ...]], None] | None = None  # sees each node's inputs before it runs
-    match_types: Callable[[Node, Sequence[Any]], tuple[Any, ...]] | None = None  # may convert each node's inputs
-    donated: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the inputs that results may overwrite
+    fold: Callable[[Node, Mapping[str, Value]], Sequence[Value] | None] | None = (
+        None  # may give a node's results at once
+    )
+    observer: Callable[[Node, tuple[Value, ...]], None] | None = None  # sees each node's inputs before it runs
+    match_types: Callable[[Node, Sequence[Value]], tuple[Value, ...]] | None = None  # may convert each node's inputs
+    donated: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # the inputs that results may overwrite
 
     def __post_init__(self) -> None:
         super().__init__(self.per_octave)
         self.skips_padding = self.can_cut
         self.shared: dict[Hashable, Any] = {}  # what adapters have worked out for one node, and the next can use
         self.node: Node
-        self.inputs: tuple[Any, ...] = ()
+        self.inputs: tuple[Value, ...] = ()
         self.checks: list[Check] = []
         self._fault: Array | None = None
         self._reports: list[tuple[Array, ...]] = []  # those that `_fault` does not yet include
@@ -117,7 +126,7 @@ class Trace(SizeTrace):
         source = self.sources[next(root.index for root in NeedsExact(condition).roots if root.traced)]
         self.report(self.size_on_device(condition).astype(bool) != expected, Check(source, None))
 
-    def report(self, failed: Array, check: Check, value: Any = 0, limit: Any = 0) -> None:
+    def report(self, failed: Array, check: Check, value: ArrayLike = 0, limit: ArrayLike = 0) -> None:
         """Record a fault if `failed` and there is none yet."""
         self.checks.append(check)
         self._reports.append((failed, *(jnp.asarray(each).astype(int) for each in (len(self.checks), value, limit))))
@@ -150,7 +159,7 @@ def current() -> Trace:
     return _current.get()
 
 
-def require(ok: Any, values: Any, message: str, limit: Any = 0) -> None:
+def require(ok: Plain | bool, values: ArrayLike, message: str, limit: ArrayLike = 0) -> None:
     """Raise in a session unless `ok` is true everywhere. Under `to_jax`, only constants can be checked.
 
     `message` may mention {value}, an element of the integer `values` where `ok` is false, and {limit}.
@@ -160,16 +169,16 @@ def require(ok: Any, values: Any, message: str, limit: Any = 0) -> None:
         if not np.all(ok):
             value = np.broadcast_to(values, np.shape(ok))[~np.asarray(ok)].flat[0]
             raise IndexOutOfRangeError(f"{trace.node.origin}: {message.format(value=value, limit=limit)}")
-    elif trace.can_cut and ok.size:
+    elif trace.can_cut and np.size(ok):
         values = jnp.asarray(values).astype(int)
         worst = jnp.max(jnp.where(ok, jnp.iinfo(values.dtype).min, values))
         trace.report(~jnp.all(ok), Check(trace.node, message), worst, limit)
 
 
-def check_indices(indices: Any, size: Dim, axis: int) -> None:
+def check_indices(indices: Plain, size: Dim, axis: int) -> None:
     """Require `-size <= index < size` on `axis` of the node's first input. Fill padded indices with 0 first."""
     trace = current()
-    limit: Any = trace.size_on_device(size) if isinstance(size, Size) else size
+    limit = trace.size_on_device(size) if isinstance(size, Size) else size
     if not isinstance(size, (int, Size)):  # symbolic, under jax.export
         return
     if isinstance(indices, Array) and trace.can_cut and indices.size > 2:
@@ -180,7 +189,7 @@ def check_indices(indices: Any, size: Dim, axis: int) -> None:
     require((wide >= -limit) & (wide < limit), wide, message, limit)
 
 
-def prepare(function: Callable[..., Any], *weights: Any, **options: Any) -> Any:
+def prepare(function: Callable[..., object], *weights: AnyArray | None, **options: Hashable) -> Any:
     """`function(*weights, **options)` on the device: an array or a pytree of them.
 
     Where the weights are constants, `function` gets NumPy arrays and runs once for the whole session. Otherwise
@@ -189,7 +198,11 @@ def prepare(function: Callable[..., Any], *weights: Any, **options: Any) -> Any:
     return current().weights.prepare(function, weights, options)
 
 
-def to_device(constant: Any) -> Any:
+@overload
+def to_device(constant: HostArray) -> Array: ...  # type: ignore[overload-overlap]
+@overload
+def to_device(constant: T) -> T: ...
+def to_device(constant: object) -> object:
     """A device array for an input that may have arrived as a NumPy array."""
     return current().weights.to_device(constant) if isinstance(constant, np.ndarray) else constant
 

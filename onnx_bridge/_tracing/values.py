@@ -1,13 +1,16 @@
 """Values on the host: tensors with run-time sizes in them, and copies of the device's."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxops import Padded
-from jaxops.extend import resolved
+from jaxops.extend import Number, resolved
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import Float6Array, HostArray
 
 
@@ -27,7 +30,10 @@ class SizeArray:
         return self.items.ndim
 
 
-def size_array(items: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
+HostTensor: TypeAlias = HostArray | SizeArray
+
+
+def size_array(items: Iterable[Number], dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> HostTensor:
     """A `SizeArray`, or a NumPy array if every element is a plain number."""
     flat = items.ravel().tolist() if isinstance(items, np.ndarray) else list(items)
     shape = getattr(items, "shape", (len(flat),)) if shape is None else shape
@@ -40,7 +46,7 @@ def size_array(items: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> 
     return SizeArray(array.reshape(shape), np.dtype(dtype))
 
 
-def to_numpy(value: Any) -> Any:
+def to_numpy(value: Value) -> Value:
     """`value` on the host at its true size. It may share memory with the device or with a constant."""
     if isinstance(value, (jax.Array, np.generic)):
         return np.asarray(value)

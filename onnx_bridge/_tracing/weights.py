@@ -1,7 +1,7 @@
 """Turning constants into operands, in the forms that lowerings ask for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +20,17 @@ class Weights:
             return Float6Array(jnp.asarray(value.view(np.uint8)), value.dtype)
         return jnp.asarray(narrowed(value))
 
-    def prepare(self, function: Callable[..., Any], weights: Sequence[Any], options: Mapping[str, object]) -> Any:
+    def prepare(
+        self, function: Callable[..., object], weights: Sequence[object], options: Mapping[str, object]
+    ) -> object:
         if not all(weight is None or isinstance(weight, np.ndarray) for weight in weights):
             weights = [self.to_device(weight) if isinstance(weight, np.ndarray) else weight for weight in weights]
             return function(*weights, **options)
-        return self._prepare_constants(function, weights, options)
+        return self._prepare_constants(function, cast(Sequence[HostArray | None], weights), options)
 
     def _prepare_constants(
-        self, function: Callable[..., Any], weights: Sequence[Any], options: Mapping[str, object]
-    ) -> Any:
+        self, function: Callable[..., object], weights: Sequence[HostArray | None], options: Mapping[str, object]
+    ) -> object:
         results = function(*weights, **options)
         return jax.tree.map(
             lambda leaf: Weights.to_device(self, leaf) if isinstance(leaf, np.ndarray) else leaf, results

@@ -1,11 +1,10 @@
 """A matrix product as XLA's own."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
 from jaxops._kernels.epilogue import Epilogue, finish
 from jaxops._kernels.interface import Kernel
@@ -13,12 +12,12 @@ from jaxops._kernels.precision import accumulator, contraction_operands
 from jaxops._kernels.problems import Dense
 
 
-def prepare(weights: Any, *, problem: Dense) -> Any:
+def prepare(weights: Plain, *, problem: Dense) -> Plain:
     is_widened = weights.dtype in (jnp.float16, jnp.bfloat16) and current_platform() == "cpu"
     return weights.astype(np.float32) if is_widened else weights  # or that would happen in every call
 
 
-def apply(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
+def apply(x: Array, weights: Plain, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
     (x, weights), precision = contraction_operands(x, weights)
     weights = weights.mT if problem.transposed else weights
     if problem.batch:

@@ -7,13 +7,13 @@ A kernel that could take them further is cut into pieces, whose results are adde
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform, use_precision
 from jaxops._kernels.epilogue import Epilogue, finish_integers
 from jaxops._kernels.interface import Kernel, best
@@ -30,11 +30,11 @@ _MOST_WEIGHT = EXACT_IN_FLOAT32 // _LARGEST
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["channels"])
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    weights: Array
+    weights: object  # as a float kernel has prepared them
     channels: Span  # of each group of the input
 
 
-def centred(codes: Any, zero_point: Any) -> Any:
+def centred(codes: Plain, zero_point: Plain | None) -> Plain:
     """Codes less their zero point, one number or one for each index of the first axis, as float32."""
     values = codes.astype(np.float32)
     return values if zero_point is None else values - zero_point.astype(np.float32).reshape(-1, *[1] * (codes.ndim - 1))
@@ -44,7 +44,7 @@ def _spans(length: int, step: int) -> list[Span]:
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _plan_pieces(w: Any) -> list[tuple[Span, Span]]:
+def _plan_pieces(w: Plain) -> list[tuple[Span, Span]]:
     """The channels and taps of pieces that are exact for any input.
 
     NumPy weights are looked at, which nearly always saves some.
@@ -66,7 +66,7 @@ def _in_floats(problem: Conv, channels: Span) -> Conv:
     return dataclasses.replace(problem, in_channels=inputs, dtype=np.dtype(np.float32))
 
 
-def prepare(w: Any, zero_point: Any, *, problem: Conv) -> list[Piece]:
+def prepare(w: Plain, zero_point: Plain | None, *, problem: Conv) -> list[Piece]:
     w, taps, pieces = centred(w, zero_point), np.arange(problem.taps).reshape(1, 1, *w.shape[2:]), []
     for channels, (first, last) in _plan_pieces(w):
         part, kept = _in_floats(problem, channels), ((taps >= first) & (taps < last)).astype(np.float32)

@@ -6,12 +6,14 @@ that depends on b alone is prepared apart, so that it is done once for weights.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
 from jaxops._kernels.epilogue import Epilogue, finish_integers
 from jaxops._kernels.interface import Kernel
@@ -23,12 +25,12 @@ EXACT_IN_FLOAT32 = 2**24
 class Factor(NamedTuple):
     """The right operand, ready to be multiplied."""
 
-    pieces: tuple[Any, ...]  # consecutive rows, as int8 or float32
-    zero_point: Any  # None where it is known to be zero
-    column_sums: Any
+    pieces: tuple[Plain, ...]  # consecutive rows, as int8 or float32
+    zero_point: Plain | None  # None where it is known to be zero
+    column_sums: Plain
 
 
-def per_line(parameter: Any, shape: tuple[int, ...], axis: int, name: str) -> Any:
+def per_line(parameter: Plain, shape: tuple[int, ...], axis: int, name: str) -> Plain:
     """One number, or one for each row (`axis` -2) or column (-1) of a matrix of `shape`, shaped to broadcast."""
     given = parameter.shape
     if parameter.size == 1:
@@ -42,7 +44,7 @@ def per_line(parameter: Any, shape: tuple[int, ...], axis: int, name: str) -> An
     return parameter
 
 
-def _signed(codes: Any, zero_point: Any, axis: int, name: str) -> tuple[Any, Any]:
+def _signed(codes: Plain, zero_point: Plain | None, axis: int, name: str) -> tuple[Plain, Plain]:
     """Codes as int8, and their zero point to match as int32. NumPy arrays stay on the host."""
     zero_point = np.zeros((), np.int32) if zero_point is None else zero_point
     zero_point = per_line(zero_point, codes.shape, axis, f"{name}_zero_point").astype(np.int32)
@@ -51,13 +53,13 @@ def _signed(codes: Any, zero_point: Any, axis: int, name: str) -> tuple[Any, Any
     return (codes ^ np.uint8(128)).view(np.int8), zero_point - np.int32(128)
 
 
-def _unless_zero(zero_point: Any) -> Any:
+def _unless_zero(zero_point: Plain) -> Plain | None:
     if isinstance(zero_point, Array):
         return zero_point
     return np.asarray(zero_point) if zero_point.any() else None
 
 
-def _exact_pieces(b: Any) -> list[Any]:
+def _exact_pieces(b: Plain) -> Sequence[Plain]:
     """`b` cut between rows, so that no piece's sums of products with int8 can leave float32's integers."""
     depth, most = b.shape[-2], EXACT_IN_FLOAT32 // 128
     count = max(-(-depth * 128 // most), 1)
@@ -70,7 +72,7 @@ def _exact_pieces(b: Any) -> list[Any]:
     return np.array_split(b, count, axis=-2)
 
 
-def prepare(b: Any, zero_point: Any, *, problem: Dense, in_floats: bool = False) -> Factor:
+def prepare(b: Plain, zero_point: Plain | None, *, problem: Dense, in_floats: bool = False) -> Factor:
     """All the work that depends on the right operand alone. It takes NumPy or JAX arrays."""
     b, zero_point = _signed(b, zero_point, -1, "b")
     sums = b.sum(-2, dtype=np.int32, keepdims=True) - _ranked(zero_point, b) * b.shape[-2]
@@ -78,7 +80,7 @@ def prepare(b: Any, zero_point: Any, *, problem: Dense, in_floats: bool = False)
     return Factor(tuple(pieces), _unless_zero(zero_point), sums)
 
 
-def _integer_product(a: Array, b: Array) -> Array:
+def _integer_product(a: Plain, b: Plain) -> Array:
     if a.shape[:-1] == (1,) and current_platform() == "cpu":  # for one row, XLA would widen all of b in each call
         return _integer_product(jnp.pad(a, ((0, 1), (0, 0))), b)[:1]
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
@@ -104,7 +106,7 @@ def apply(x: Codes, b: Factor, epilogue: Epilogue, sizes: Array | None, problem:
     return finish_integers(total, epilogue)
 
 
-def _ranked(x: Any, like: Any) -> Any:
+def _ranked(x: Plain, like: Plain) -> Plain:
     return x.reshape((1,) * (like.ndim - x.ndim) + x.shape)
 
 

@@ -1,7 +1,7 @@
 """Making a dynamic operator out of a shape function and a padded compute."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -14,15 +14,19 @@ from jaxops._core.buckets import bucket
 from jaxops._core.dispatch import open_parts
 from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import refit
+from jaxops._core.padding import refit, replace
+from jaxops._core.size import Dim, Size
 
 Capacity: TypeAlias = int | Sequence[int] | None
-ShapeFunction: TypeAlias = Callable[..., Sequence[Any]]
+ShapeFunction: TypeAlias = Callable[..., Sequence[int | Array]]
+
+
+_Options: TypeAlias = Sequence[tuple[str, Hashable]]
 
 
 def dynamic_operator(
     shape: ShapeFunction, *, bound: ShapeFunction | None = None
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+) -> Callable[[Callable[..., object]], Callable[..., Any]]:
     """Turn a padded compute into an operator that returns `Padded`, and takes an optional `capacity=`.
 
     The compute gets the keyword `capacity`, a whole static shape, and returns an array of that shape or a tuple
@@ -47,34 +51,34 @@ def dynamic_operator(
     Array(True, dtype=bool)
     """
 
-    def decorate(compute: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(compute: Callable[..., object]) -> Callable[..., object]:
         name = compute.__name__.lstrip("_")
 
         @functools.wraps(compute)
-        def call(*args: Any, capacity: Capacity = None, **options: Any) -> Any:
+        def call(*args: object, capacity: Capacity = None, **options: object) -> object:
             static = sorted(options.items())
             measured = _measure(args, shape=shape, options=static)
             sizes = [concrete(size) for size in measured.sizes]
             if any(size is not None and size < 0 for size in sizes):
                 raise ValueError(f"the arguments of {name} give no valid shape")
             if capacity is None:
-                limits = [None] * len(sizes) if bound is None else bound(*args, **options)
+                limits: Sequence[Any] = [None] * len(sizes) if bound is None else bound(*args, **options)
                 capacities = [_chosen(*each, name) for each in zip(measured.sizes, sizes, limits, strict=True)]
             else:
                 capacities = _given(capacity, measured.sizes)
-            return _compute(args, measured, compute=compute, capacity=capacities, options=static)
+            return _compute(args, measured, compute=compute, capacity=tuple(capacities), options=static)
 
         return call
 
     return decorate
 
 
-def concrete(value: Any) -> Any:
+def concrete(value: ArrayLike | Size) -> Any:
     """An array as Python numbers, or None where it is traced."""
     return None if isinstance(value, jax.core.Tracer) else np.asarray(value).tolist()
 
 
-def _chosen(measured: Any, size: int | None, limit: int | None, name: str) -> int:
+def _chosen(measured: Dim | Array, size: int | None, limit: int | None, name: str) -> int:
     if isinstance(measured, int):
         return measured
     if size is not None:
@@ -84,7 +88,7 @@ def _chosen(measured: Any, size: int | None, limit: int | None, name: str) -> in
     return limit
 
 
-def _given(capacity: Any, sizes: Sequence[Any]) -> list[int]:
+def _given(capacity: int | Sequence[int], sizes: Sequence[Dim | Array]) -> list[int]:
     count = sum(not isinstance(size, int) for size in sizes)
     given = list(capacity) if isinstance(capacity, Sequence) else [capacity] * count
     if len(given) != count or not all(isinstance(each, (int, np.integer)) and each >= 0 for each in given):
@@ -93,7 +97,7 @@ def _given(capacity: Any, sizes: Sequence[Any]) -> list[int]:
 
 
 @operator("shape", "options", padding=None)
-def _measure(args: tuple[Any, ...], *, shape: ShapeFunction, options: Any) -> Padded:
+def _measure(args: tuple[object, ...], *, shape: ShapeFunction, options: _Options) -> Padded:
     """The true shape, in a `Padded` without data, which keeps static sizes static on their way out of `jit`."""
     sizes = shape(*jax.lax.stop_gradient(args), **dict(options))
     return Padded(None, tuple(size.astype(int) if isinstance(size, Array) else int(size) for size in sizes), None)  # type: ignore[arg-type]
@@ -101,10 +105,16 @@ def _measure(args: tuple[Any, ...], *, shape: ShapeFunction, options: Any) -> Pa
 
 @operator("compute", "capacity", "options", padding=None)
 def _compute(
-    args: tuple[Any, ...], measured: Padded, *, compute: Callable[..., Any], capacity: Any, options: Any
-) -> Any:
+    args: tuple[object, ...],
+    measured: Padded,
+    *,
+    compute: Callable[..., object],
+    capacity: tuple[int, ...],
+    options: _Options,
+) -> object:
     sizes, overflowed = [], jnp.zeros((), bool)
     for size, held in zip(measured.sizes, capacity, strict=True):
+        assert not isinstance(size, Size)
         sizes.append(size if isinstance(size, int) else jnp.clip(size, 0, held))
         overflowed |= sizes[-1] != size
     for x in open_parts(args):
@@ -118,23 +128,12 @@ def _compute(
     return jax.tree.map(wrap, compute(*args, capacity=capacity, **dict(options)))
 
 
-def resized(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
-    """`shape` with another size on one axis."""
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def fitted(data: Array, capacity: Sequence[int]) -> Array:
-    """`data` cut, or extended with zeros, to the shape `capacity`."""
-    widths = [(0, wanted - held, 0) for wanted, held in zip(capacity, data.shape, strict=True)]
-    return jax.lax.pad(data, jnp.zeros((), data.dtype), widths)
-
-
 @dynamic_operator(
-    lambda data, count, *, axis: resized(data.shape, axis, count), bound=lambda data, count, *, axis: data.shape
+    lambda data, count, *, axis: replace(data.shape, axis, count), bound=lambda data, count, *, axis: data.shape
 )
 def leading(data: Array, count: Array, *, axis: int, capacity: tuple[int, ...]) -> Array:
     """The first `count` elements of `axis`: for operators that learn their size only by doing all their work."""
-    return fitted(data, capacity)
+    return refit(data, capacity)
 
 
 def off_tape(x: TensorLike) -> Tensor:
@@ -146,7 +145,9 @@ def off_tape(x: TensorLike) -> Tensor:
     return Padded(refit(x.data, held), x.sizes, x.overflowed)
 
 
-def inheriting(result: Padded, sizes: Sequence[Any], *inputs: Tensor, invalid: ArrayLike = False) -> Padded:
+def inheriting(
+    result: Padded, sizes: Sequence[Dim | Array | None], *inputs: Tensor, invalid: ArrayLike | Size = False
+) -> Padded:
     """`result`, which was computed from the capacities of `inputs`, with their overflow and with `sizes`.
 
     Where `sizes` holds None, the result keeps its own.
@@ -156,5 +157,7 @@ def inheriting(result: Padded, sizes: Sequence[Any], *inputs: Tensor, invalid: A
         return result
     true = tuple(own if size is None else size for size, own in zip(sizes, result.sizes, strict=True))
     return Padded(
-        result.data, true, functools.reduce(jnp.logical_or, [*flags, invalid], jnp.asarray(result.overflowed))
+        result.data,
+        true,
+        functools.reduce(jnp.logical_or, [*flags, jnp.asarray(invalid)], jnp.asarray(result.overflowed)),
     )

@@ -1,7 +1,7 @@
 """Slices and ranges whose bounds arrive at run time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxops._core.axes import normalize_axes
 from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import on_device, padded, raw, reserve
 from jaxops._core.shapes import range_length
-from jaxops._core.size import Size, apply, hint, maximum, resolved
+from jaxops._core.size import Dim, Number, Size, apply, hint, maximum, resolved
 from jaxops._core.slices import clamped_range, require_nonzero, slice_bounds
 from jaxops._ops.dynamic.define import Capacity, concrete, dynamic_operator, inheriting, off_tape
 from jaxops._ops.gather import take
@@ -81,10 +81,11 @@ def _extent(size: int | Array, begin: Array, end: Array, step: Array) -> tuple[A
 
 
 def _extents(data: Tensor, bounds: Sequence[Array], axes: Sequence[int]) -> dict[int, tuple[Array, Array, Array]]:
-    return {axis: _extent(data.shape[axis], *(each.ravel()[at] for each in bounds)) for at, axis in enumerate(axes)}
+    sizes = cast(tuple[int | Array, ...], data.shape)  # they are off the tape
+    return {axis: _extent(sizes[axis], *(each.ravel()[at] for each in bounds)) for at, axis in enumerate(axes)}
 
 
-def _slice_shape(data: Tensor, *bounds: Array, axes: Sequence[int]) -> list[Any]:
+def _slice_shape(data: Tensor, *bounds: Array, axes: Sequence[int]) -> list[int | Array]:
     extents = _extents(data, bounds, axes)
     return [extents[axis][2] if axis in extents else size for axis, size in enumerate(raw(data).shape)]
 
@@ -112,7 +113,7 @@ def arange(
     scalars = (0, start, step) if stop is None else (start, stop, step)
     if any(isinstance(each, Size) for each in scalars):
         if all(isinstance(each, (int, Size)) for each in scalars):
-            return sized_range(*scalars, dtype=np.dtype(np.int64))  # type: ignore[return-value]
+            return cast(Padded, sized_range(*cast(Sequence[Dim], scalars), dtype=np.dtype(np.int64)))
         scalars = (jnp.asarray(scalars[0]), jnp.asarray(scalars[1]), jnp.asarray(scalars[2]))
     if any(np.ndim(each) for each in scalars):
         raise ValueError(f"start, stop and step must be scalars, got shapes {[np.shape(each) for each in scalars]}")
@@ -124,11 +125,11 @@ def arange(
     return _arange(*scalars, capacity=capacity)
 
 
-def sized_range(first: Any, last: Any, step: Any, *, dtype: np.dtype, least: DTypeLike = np.float32) -> Tensor:
+def sized_range(first: Number, last: Number, step: Number, *, dtype: np.dtype, least: DTypeLike = np.float32) -> Tensor:
     """`arange` for numbers and Sizes that the host knows. Floats are worked out in the type `least`, or a wider one."""
     require_nonzero(step, "a range's step")
     if jnp.issubdtype(dtype, jnp.integer):
-        length, working = range_length(*map(resolved, (first, last, step))), dtype
+        length, working = range_length(*(cast(Dim, resolved(each)) for each in (first, last, step))), dtype
     else:
         working = jnp.promote_types(dtype, least)
         first, last, step = (apply("cast", each, np.dtype(working)) for each in (first, last, step))

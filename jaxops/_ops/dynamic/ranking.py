@@ -3,20 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import as_tensor, fill, is_padded, padded, raw, replace, require_at_most, reserve
+from jaxops._core.padding import as_tensor, fill, is_padded, padded, raw, refit, replace, require_at_most, reserve
 from jaxops._core.size import Dim, Size
 from jaxops._kernels.cpu import indexing
-from jaxops._ops.dynamic.define import Capacity, concrete, dynamic_operator, fitted, inheriting, off_tape, resized
+from jaxops._ops.dynamic.define import Capacity, concrete, dynamic_operator, inheriting, off_tape
 from jaxops._ops.gather import gather_elements
 from jaxops._ops.indices import as_indices, signed
 
@@ -31,7 +31,9 @@ def top_k(
 ) -> tuple[Padded, Padded]: ...
 @overload
 def top_k(x: TensorLike, k: Dim, *, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]: ...
-def top_k(x: TensorLike, k: Any, *, axis: int = -1, largest: bool = True, capacity: Capacity = None) -> tuple[Any, Any]:
+def top_k(
+    x: TensorLike, k: Dim | ArrayLike, *, axis: int = -1, largest: bool = True, capacity: Capacity = None
+) -> tuple[Tensor, Tensor]:
     """The `k` largest or smallest elements along `axis`, in order, and their indices.
 
     Of equal elements the one with the lower index comes first. +0 equals -0, and NaN is larger than any number.
@@ -61,21 +63,23 @@ def top_k(x: TensorLike, k: Any, *, axis: int = -1, largest: bool = True, capaci
     values, indices = _top_k(filled, k, axis=axis, largest=bool(largest), capacity=capacity)
     if not isinstance(x, Padded):
         return values, indices
-    sizes, too_many = resized(x.shape, axis, None), k > x.shape[axis]
+    sizes, too_many = replace(x.shape, axis, None), k > x.shape[axis]
     return inheriting(values, sizes, x, invalid=too_many), inheriting(indices, sizes, x, invalid=too_many)
 
 
-def _top_k_shape(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[Any, ...]:
-    return resized(x.shape, axis, jnp.where(signed(k) > x.shape[axis], -1, signed(k)))
+def _top_k_shape(x: Array, k: Array, *, axis: int, largest: bool) -> tuple[int | Array, ...]:
+    return replace(x.shape, axis, jnp.where(signed(k) > x.shape[axis], -1, signed(k)))
 
 
 @dynamic_operator(_top_k_shape, bound=lambda x, k, **options: x.shape)
 def _top_k(x: Array, k: Array, *, axis: int, largest: bool, capacity: tuple[int, ...]) -> tuple[Array, Array]:
     values, indices = _static_top_k(x, k=min(capacity[axis], x.shape[axis]), axis=axis, largest=largest)
-    return fitted(values, capacity), fitted(indices, capacity)
+    return refit(values, capacity), refit(indices, capacity)
 
 
-def _static_rule(plain: Callable[..., Any], x: Tensor, *, k: Dim, axis: int, largest: bool) -> tuple[Tensor, Tensor]:
+def _static_rule(
+    plain: Callable[..., tuple[Array, Array]], x: Tensor, *, k: Dim, axis: int, largest: bool
+) -> tuple[Tensor, Tensor]:
     require_at_most(k, x.shape[axis], f"k is {{value}}, but axis {axis} has {{limit}} elements")
     count, capacity = reserve(k, raw(x).shape[axis])
     filled = fill(x, last_in_rank(x.dtype, largest), [axis])  # in a tie, padding loses by its index
@@ -89,7 +93,7 @@ def _static_top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array,
     return gather_elements(x, indices, axis=axis), indices.astype(int)
 
 
-def last_in_rank(dtype: Any, largest: bool) -> Any:
+def last_in_rank(dtype: DTypeLike, largest: bool) -> ArrayLike:
     """The value that `top_k` prefers to no other."""
     if jnp.issubdtype(dtype, jnp.floating):
         return -math.inf if largest else math.nan

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +9,9 @@ from jax import Array, lax
 
 from jaxops._core.axes import normalize_axis
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, raw, refit
+from jaxops._core.padding import fill, raw, refit, replace
 from jaxops._kernels.cpu import indexing
-from jaxops._ops.dynamic.define import Capacity, dynamic_operator, inheriting, off_tape, resized
+from jaxops._ops.dynamic.define import Capacity, dynamic_operator, inheriting, off_tape
 from jaxops._ops.gather import take
 from jaxops._ops.indices import position_dtype
 from jaxops._ops.rearranging import reshape
@@ -49,7 +48,7 @@ def compress(data: TensorLike, condition: TensorLike, *, axis: int | None = None
         raise ValueError(f"condition must be a vector of at most {x.shape[axis]}, got shape {mask.shape}")
     flags = fill(mask, 0) if too_long is False else refit(fill(mask, 0), [min(len(raw(mask)), raw(x).shape[axis])])
     kept = _compress(raw(x), flags, axis=axis, capacity=capacity)
-    return inheriting(kept, resized(x.shape, axis, None), x, mask, invalid=too_long)
+    return inheriting(kept, replace(x.shape, axis, None), x, mask, invalid=too_long)
 
 
 def as_mask(x: TensorLike) -> Tensor:
@@ -68,8 +67,8 @@ def _nonzero(x: Array, *, capacity: tuple[int, int]) -> Array:
 
 
 @dynamic_operator(
-    lambda data, condition, *, axis: resized(data.shape, axis, _count(condition)),
-    bound=lambda data, condition, *, axis: resized(data.shape, axis, condition.size),
+    lambda data, condition, *, axis: replace(data.shape, axis, _count(condition)),
+    bound=lambda data, condition, *, axis: replace(data.shape, axis, condition.size),
 )
 def _compress(data: Array, condition: Array, *, axis: int, capacity: tuple[int, ...]) -> Array:
     positions, _ = true_positions(condition.astype(bool), capacity[axis], fill=data.shape[axis])
@@ -101,7 +100,7 @@ def _true_positions(mask: Array, capacity: int, fill: int) -> tuple[Array, Array
     return positions[:capacity], counts.sum(dtype=dtype)
 
 
-def unravel(positions: Array, shape: Sequence[Any]) -> Array:
+def unravel(positions: Array, shape: Sequence[int | Array]) -> Array:
     """The coordinates of flat `positions` in `shape`, one row for each axis."""
     if not len(shape) or (all(isinstance(size, int) for size in shape) and not math.prod(shape)):
         return jnp.zeros((len(shape), *positions.shape), int)

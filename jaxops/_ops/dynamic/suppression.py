@@ -64,7 +64,7 @@ def _at_one_capacity(boxes: Tensor, scores: Tensor) -> tuple[Array, Array, Array
     is_plain = not any(isinstance(x, Padded) for x in (boxes, scores))
     if is_plain or (boxes.ndim, scores.ndim) not in ((2, 1), (3, 3)):
         return raw(boxes), raw(scores), False
-    mismatched = (boxes.shape[-2] != scores.shape[-1]) | (boxes.shape[0] != scores.shape[0]) | (boxes.shape[-1] != 4)
+    mismatched = (boxes.shape[-2] != scores.shape[-1]) | (boxes.shape[0] != scores.shape[0]) | (boxes.shape[-1] != 4)  # type: ignore[operator]
     data = _without_padding(scores)
     return refit(raw(boxes), (*data.shape[:-2], data.shape[-1], raw(boxes).shape[-1])), data, mismatched
 

@@ -1,7 +1,7 @@
 """The distinct elements or slices of an array."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +12,8 @@ from jaxops._core import control
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, is_padded, on_device, padded, spoiled
-from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape, resized
+from jaxops._core.padding import fill, is_padded, on_device, padded, replace, spoiled
+from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape
 from jaxops._ops.dynamic.ranking import order_keys
 from jaxops._ops.gather import take
 from jaxops._ops.rearranging import reshape
@@ -42,13 +42,13 @@ def unique(x: TensorLike, *, axis: int | None = None, sorted: bool = True, capac
     """
     x = off_tape(reshape(x, -1) if axis is None else x)
     axis = normalize_axis(axis or 0, x.ndim)
-    values, first, inverse, counts, count = _unique(fill(x, 0), x.shape[axis], axis=axis, ascending=bool(sorted))
+    length = cast(int | Array, x.shape[axis])  # it is off the tape
+    values, first, places, counts, count = _unique(fill(x, 0), length, axis=axis, ascending=bool(sorted))
+    inverse: Tensor = places
     if isinstance(x, Padded):
-        inverse = (
-            Padded(inverse, (x.shape[axis],), x.overflowed) if is_padded(x, [axis]) else spoiled(inverse, x.overflowed)
-        )
+        inverse = Padded(places, (length,), x.overflowed) if is_padded(x, [axis]) else spoiled(places, x.overflowed)
     return UniqueResult(
-        inheriting(leading(values, count, axis=axis, capacity=capacity), resized(x.shape, axis, None), x),
+        inheriting(leading(values, count, axis=axis, capacity=capacity), replace(x.shape, axis, None), x),
         inheriting(leading(first, count, axis=0, capacity=capacity), [None], x),
         inverse,
         inheriting(leading(counts, count, axis=0, capacity=capacity), [None], x),
@@ -56,7 +56,7 @@ def unique(x: TensorLike, *, axis: int | None = None, sorted: bool = True, capac
 
 
 @operator("axis", "ascending")
-def _unique(x: Array, size: ArrayLike, *, axis: int, ascending: bool) -> tuple[Any, ...]:
+def _unique(x: Array, size: ArrayLike, *, axis: int, ascending: bool) -> tuple[Array, ...]:
     first, inverse, counts, count = group_slices(x, size, axis, ascending)
     return take(x, jnp.where(counts > 0, first, x.shape[axis]), axis, fill=0), first, inverse, counts, count
 

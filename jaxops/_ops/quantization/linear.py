@@ -168,7 +168,7 @@ def dequantize(
     working = jnp.promote_types(dtype, jnp.float32)
     if zero_point is not None:
         zero_point = spread(zero_point, codes.shape, axis, block_size, "zero_point")
-        exact: Any = jnp.int32 if codes.dtype == zero_point.dtype == jnp.int32 else working
+        exact: DTypeLike = jnp.int32 if codes.dtype == zero_point.dtype == jnp.int32 else working
         codes = codes.astype(exact) - zero_point.astype(exact)
     return (codes.astype(working) * scale.astype(working)).astype(dtype)
 

@@ -12,6 +12,7 @@ from jaxops._core.dispatch import is_whole
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import (
+    AnyArray,
     align,
     as_tensor,
     fill,
@@ -30,8 +31,6 @@ from jaxops._kernels.problems import Codes, Dense
 from jaxops._kernels.xla.integer_matmul import per_line
 from jaxops._ops.contraction import matmul
 
-Operand = Tensor | np.ndarray
-
 
 class Matrices(NamedTuple):
     """The operands of a product of codes, as matrices whose padding agrees.
@@ -42,13 +41,13 @@ class Matrices(NamedTuple):
     """
 
     a: Tensor
-    b: Operand
+    b: AnyArray
     sizes: tuple[Dim, ...]
     units: tuple[int, ...]
 
     @classmethod
     def of(
-        cls, a: Tensor, b: Operand, by_row: Sequence[Operand | None], by_column: Sequence[Operand | None]
+        cls, a: Tensor, b: AnyArray, by_row: Sequence[AnyArray | None], by_column: Sequence[AnyArray | None]
     ) -> "Matrices":
         """`by_row` and `by_column` are the scales and zero points of the two."""
         if not a.ndim or not b.ndim:
@@ -63,9 +62,9 @@ class Matrices(NamedTuple):
         if not equal(a.shape[-1], b.shape[-2]):
             raise ValueError(f"a has {a.shape[-1]} columns, but b has {b.shape[-2]} rows")
         (left, right), batch = align(*match((a, -1), (b, -2)), skip=2)
-        return cls(left, right, (*batch, left.shape[-2], right.shape[-1]), units)
+        return cls(as_tensor(left), right, (*batch, left.shape[-2], right.shape[-1]), units)
 
-    def problem(self, a_zero_point: Operand | None, b_zero_point: Operand | None) -> Dense:
+    def problem(self, a_zero_point: AnyArray | None, b_zero_point: AnyArray | None) -> Dense:
         a, b = raw(self.a), raw(self.b)
         for name, codes, zero_point in (("a", a, a_zero_point), ("b", b, b_zero_point)):
             if codes.dtype not in (np.int8, np.uint8):
@@ -86,14 +85,14 @@ class Matrices(NamedTuple):
         """`a` for a kernel. Its padded columns stand for zero, which cancels whatever the padding of `b` holds."""
         codes = raw(self.a)
         if is_padded(self.a, [-1]):
-            zero = 0 if zero_point is None else per_line(zero_point, codes.shape, -2, "a_zero_point")
+            zero = 0 if zero_point is None else per_line(raw(zero_point), codes.shape, -2, "a_zero_point")
             codes = jnp.where(valid(self.a, [-1]), codes, jnp.asarray(zero).astype(codes.dtype))
         return Codes(codes, raw(zero_point))
 
-    def float_sums(self, a_zero_point: Operand, b_zero_point: Operand) -> Array:
+    def float_sums(self, a_zero_point: AnyArray, b_zero_point: AnyArray) -> Array:
         """The product for codes that are floats."""
 
-        def centred(x: Operand, zero_point: Operand, axis: int, name: str) -> Array:
+        def centred(x: AnyArray, zero_point: AnyArray, axis: int, name: str) -> Array:
             codes = jnp.asarray(raw(x)).astype(jnp.float32)
             offset = per_line(jnp.asarray(raw(zero_point)), codes.shape, axis, name).astype(jnp.float32)
             return fill(padded(codes - offset, x.shape), 0, [-3 - axis])
@@ -118,7 +117,7 @@ def quantized_matmul(
 ) -> Tensor:
     """`(a - a_zero_point) @ (b - b_zero_point)` for int8 or uint8 operands, exactly, as int32.
 
-    Operands broadcast as in `jnp.matmul`. A zero point is one number, or one for each row of `a` (shape [M] or
+    AnyArrays broadcast as in `jnp.matmul`. A zero point is one number, or one for each row of `a` (shape [M] or
     [..., M, 1]) or column of `b` ([N] or [..., 1, N]). Multiply the result by both scales to get real numbers.
     A schedule chooses among the lowerings "int8", "float32" and "native", which give the same result.
 
@@ -135,7 +134,7 @@ def _planned_product(
     by_row, by_column = (None if each is None else as_tensor(each) for each in (a_zero_point, b_zero_point))
     matrices = Matrices.of(as_tensor(a), as_tensor(b), [by_row], [by_column])
     problem = matrices.problem(by_row, by_column)
-    columns = Codes(raw(matrices.b), raw(by_column))
+    columns = Codes(jnp.asarray(raw(matrices.b)), raw(by_column))
     return matrices.result(
         _product(matrices.rows(by_row), columns, kernel=QUANTIZED_MATMUL.choose(problem), problem=problem)
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import fill, padded, raw, replace, reserve
 from jaxops._core.size import Dim
+from jaxops._core.windows import Length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Packing:
         """The bits that a group takes."""
         return (self.radix**self.group_size - 1).bit_length()
 
-    def words(self, count: Any, word_bits: int) -> Any:
+    def words(self, count: Length, word_bits: int) -> Length:
         """The words that `count` codes take."""
         return ((count + self.group_size - 1) // self.group_size * self.width + word_bits - 1) // word_bits
 

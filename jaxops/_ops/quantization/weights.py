@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, padded, raw, require_static
+from jaxops._core.padding import AnyArray, as_tensor, padded, raw, require_static, static_size
 from jaxops._core.rules import aware
 from jaxops._kernels.kinds import PACKED_MATMUL
 from jaxops._kernels.problems import Blocks
@@ -57,7 +57,7 @@ def block_matmul(
         raise ValueError(f"bits must be 2, 4 or 8, and a block must fill whole bytes, got {bits} and {block_size}")
     if not x.ndim or not jnp.issubdtype(x.dtype, jnp.floating) or jnp.result_type(stored[0]) != np.uint8:
         raise ValueError(f"x must be floats of [..., K], and codes uint8, got {x.dtype}{list(x.shape)}")
-    sizes = (x.shape[-1], len(raw(stored[0])))
+    sizes = (static_size(x, -1), static_size(as_tensor(codes), 0))
     options = {"shape": sizes, "bits": bits, "block_size": block_size}
     problem = blocks_problem(x, linear_weights, stored, sizes, options, is_linear=True)
     kernel = PACKED_MATMUL.choose(problem)
@@ -68,9 +68,9 @@ def block_matmul(
 def blocks_problem(
     x: Tensor,
     expand: Callable[..., Array],
-    stored: list[Any],
+    stored: Sequence[AnyArray | None],
     sizes: tuple[int, int],
-    options: dict[str, Any],
+    options: Mapping[str, Any],
     **facts: bool,
 ) -> Blocks:
     """The problem `x @ expand(*stored, **options)`, for a matrix of `sizes`. NumPy arrays are constants."""
@@ -84,7 +84,11 @@ def blocks_problem(
 
 
 @functools.lru_cache(256)  # a model's layers are alike
-def _check_shapes(expand: Callable[..., Array], types: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> None:
+def _check_shapes(
+    expand: Callable[..., Array],
+    types: tuple[jax.ShapeDtypeStruct | None, ...],
+    options: tuple[tuple[str, object], ...],
+) -> None:
     jax.eval_shape(functools.partial(expand, dtype=np.dtype(np.float32), **dict(options)), *types)
 
 

@@ -4,15 +4,18 @@ The same formulas run in NumPy, for short axes of known size, and on the device,
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._core.arithmetic import exact_divide
 from jaxops._core.choices import check_choice
+from jaxops._core.padding import Plain
 from jaxops._ops.interpolation import SUPPORT, kernel
 
 _LONGEST_TABLE = 2**14  # longer ones would bloat the executable
@@ -50,13 +53,13 @@ class Stretch:
     """How one axis changes. Fields that are not plain ints may be device scalars."""
 
     axis: int
-    size: Any  # real elements before
-    length: Any  # real elements after
+    size: int | Array  # real elements before
+    length: int | Array  # real elements after
     capacity: int  # elements to compute
-    scale: Any  # a float, or an exact ratio of integers as (numerator, denominator)
+    scale: float | Array | tuple[float | Array, ...]  # a float, or an exact (numerator, denominator)
     rounding: str
     reach: int = 1  # at least 1 / scale, for a filter that widens
-    roi: tuple[Any, Any] = (0.0, 1.0)
+    roi: tuple[ArrayLike, ArrayLike] = (0.0, 1.0)
 
     def __post_init__(self) -> None:
         check_choice("the rounding", self.rounding, _ROUNDINGS)
@@ -84,20 +87,20 @@ class Tables:
         self._stretch, self._options, self._dtype = stretch, options, dtype
         numbers = jax.tree.leaves((stretch.size, stretch.length, stretch.scale, stretch.roi))
         traced = any(isinstance(number, Array) for number in numbers)
-        self._xp: Any = jnp if traced or stretch.capacity > _LONGEST_TABLE else np
-        self._divide: Any = np.divide if self._xp is np else exact_divide
+        self._xp: ModuleType = jnp if traced or stretch.capacity > _LONGEST_TABLE else np
+        self._divide: Callable[..., Plain] = np.divide if self._xp is np else exact_divide
         self._size, self._length = self._real(stretch.size), self._real(stretch.length)
-        ratio = isinstance(stretch.scale, tuple)
-        self._scale = self._quotient(*stretch.scale) if ratio else self._real(stretch.scale)
+        scale = stretch.scale
+        self._scale = self._quotient(*scale) if isinstance(scale, tuple) else self._real(scale)
         self._position = self._positions()
 
-    def _real(self, number: Any) -> Any:
+    def _real(self, number: ArrayLike) -> Plain:
         return self._xp.asarray(number, self._dtype)
 
-    def _quotient(self, top: Any, bottom: Any) -> Any:
+    def _quotient(self, top: ArrayLike, bottom: ArrayLike) -> Plain:
         return self._divide(*(self._xp.maximum(self._real(each), self._real(1)) for each in (top, bottom)))
 
-    def _positions(self) -> Any:
+    def _positions(self) -> Plain:
         """Each step rounds as in ONNX Runtime: far along a signal, another order moves a position visibly."""
         xp, divide, mode = self._xp, self._divide, self._options.coordinates
         x = xp.arange(self._stretch.capacity, dtype=self._dtype)
@@ -120,7 +123,7 @@ class Tables:
             centre = self._size * half * (one - kept) + centre
         return xp.where(self._length > 1, centre - half, 0) if mode == "pytorch_half_pixel" else centre - half
 
-    def _line(self) -> tuple[Any, Any, Any] | None:
+    def _line(self) -> tuple[float | Plain, float | Plain, float | Plain] | None:
         """Integers (a, b, d) for which result x lies at exactly (a * x + b) / d, if there are such."""
         xp, stretch, mode = self._xp, self._stretch, self._options.coordinates
         if mode == "align_corners":
@@ -137,10 +140,10 @@ class Tables:
         start = xp.where(stretch.length > 1, bottom - top, 0) if mode == "pytorch_half_pixel" else bottom - top
         return 2 * bottom, start, 2 * top
 
-    def _clamped(self, index: Any) -> Any:
+    def _clamped(self, index: Plain) -> Plain:
         return self._xp.clip(index, 0, self._xp.maximum(self._stretch.size - 1, 0)).astype(np.int32)
 
-    def nearest(self) -> Any:
+    def nearest(self) -> Plain:
         """The index that each result reads. Ties are settled in integers where the scale is a ratio."""
         xp, line = self._xp, self._line()
         floor = xp.floor(self._position)
@@ -156,7 +159,7 @@ class Tables:
         rounding = self._stretch.rounding
         return self._clamped(index if rounding == "floor" else xp.where(up[rounding], index + 1, index))
 
-    def weighted(self) -> tuple[Any, Any]:
+    def weighted(self) -> tuple[Plain, Plain]:
         """Indices and weights, both [taps, results]."""
         xp, options = self._xp, self._options
         radius = SUPPORT[options.method] * (self._stretch.reach if options.widens else 1)
@@ -173,6 +176,6 @@ class Tables:
             weights = weights / xp.where(total == 0, 1, total)
         return self._clamped(index), weights
 
-    def outside(self) -> Any:
+    def outside(self) -> Plain:
         """Where a crop leaves the input."""
         return (self._position < 0) | (self._position > self._size - 1)

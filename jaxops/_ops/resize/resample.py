@@ -1,12 +1,12 @@
 """The passes over the data that resize it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.padding import Plain
 from jaxops._ops.interpolation import restore_dtype, working_dtype
 from jaxops._ops.resize.coordinates import Filter, Stretch, Tables, repeat_count
 
@@ -48,12 +48,12 @@ def resample(x: Array, stretches: Sequence[Stretch], options: Filter) -> Array:
     return x
 
 
-def _along(table: Any, axis: int, ndim: int) -> Any:
+def _along(table: Plain, axis: int, ndim: int) -> Plain:
     return table.reshape((1,) * axis + table.shape + (1,) * (ndim - axis - 1))
 
 
-def _weighted_sum(x: Array, axis: int, indices: Any, weights: Any) -> Array:
-    def term(index: Any, weight: Any) -> Array:
+def _weighted_sum(x: Array, axis: int, indices: Plain, weights: Plain) -> Array:
+    def term(index: Plain, weight: Plain) -> Array:
         weight = _along(weight.astype(x.dtype), axis, x.ndim)
         # Spare taps, whose number depends on padding, must not spread a NaN.
         return jnp.where(weight == 0, 0, jnp.take(x, index, axis, mode="clip")) * weight

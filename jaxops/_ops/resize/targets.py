@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from jax import Array
@@ -18,6 +18,7 @@ from jaxops._core.size import Dim, Size, apply, equal, maximum, resolved, select
 from jaxops._ops.resize.coordinates import Filter, Stretch
 from jaxops._ops.resize.resample import resample
 
+Real = TypeVar("Real", int, float)
 Factor: TypeAlias = float | Size
 Scale: TypeAlias = Factor | tuple[Dim, Dim]  # a ratio is exact
 _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int64)
@@ -145,7 +146,7 @@ def _is_one(scale: Scale) -> bool:
     return resolved(scale[0]) is resolved(scale[1]) if is_traced else equal(*scale)
 
 
-def _number(value: Factor, dtype: DTypeLike = int) -> float | Array:
+def _number(value: Real | Size, dtype: DTypeLike = int) -> Real | Array:
     number = resolved(value)
     return on_device(number, dtype) if isinstance(number, Size) else number
 

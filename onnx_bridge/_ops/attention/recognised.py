@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxops import reshape
 from jaxops.extend import (
+    Dim,
     Size,
     align,
     attend,
@@ -83,7 +84,7 @@ def _suits_one_kernel(query: Tensor, key_t: Tensor, value: Tensor, casts: tuple[
         return False
     if is_padded(query, [-1]) or is_padded(key_t, [-2]) or is_padded(value, [-1]):
         return False
-    return query.shape[-1] == key_t.shape[-2]
+    return bool(query.shape[-1] == key_t.shape[-2])
 
 
 @op("jaxops::Attention", heavy=True)
@@ -143,7 +144,7 @@ def attention(
     return y if found.leading is None else reshape(y, (*found.leading, *y.shape[-2:]))
 
 
-def _count(groups: Tensor | None) -> int | None:
+def _count(groups: Tensor | None) -> Dim | None:
     return None if groups is None else groups.shape[1]
 
 

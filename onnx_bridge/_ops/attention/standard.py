@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from jaxops.extend import attend, equal, fill, on_device, padded, positions, raw, refit, replace
+from jaxops.extend import Dim, attend, equal, fill, on_device, padded, positions, raw, refit, replace
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
@@ -61,6 +61,7 @@ def attention(
     packed, dtype = query.ndim == 3, query.dtype
     if packed:
         query, key, value = map(split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
+    offset: Dim | Tensor
     key, value, offset = with_past(key, value, past_key, past_value)
     mask = bias = None
     if attn_mask is not None:

@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import cache_append, concatenate
+from jaxops import cache_append, concatenate, where
 from jaxops.extend import (
     Dim,
-    align,
     attend,
+    elementwise,
     equal,
     fill,
     match,
@@ -21,6 +21,7 @@ from jaxops.extend import (
     refit,
     replace,
     require_static,
+    static_shape,
     window,
     with_bias,
     with_unit_axes,
@@ -33,11 +34,8 @@ from onnx_bridge._ops.microsoft.limited import limited_op
 from onnx_bridge._tracing import pending, trace
 
 
-def _plus(x: Tensor | None, y: Tensor | None) -> Any:
-    if x is None or y is None:
-        return y if x is None else x
-    (x, y), sizes = align(x, y)
-    return padded(jnp.add(*jnp.broadcast_arrays(raw(x), raw(y).astype(x.dtype))), sizes)
+def _sum(x: Tensor, y: Tensor) -> Tensor:
+    return elementwise(lambda a, b: jnp.add(*jnp.broadcast_arrays(a, b.astype(a.dtype))), x, y)
 
 
 def _visible(mask: Tensor, key: Tensor) -> Tensor:
@@ -71,17 +69,18 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """A hidden key is given a penalty, not removed, so a fully masked row is an average as in ONNX Runtime."""
-    penalty = None
+    penalty: Tensor | None = None
     if mask is not None:
         seen = _visible(mask, key)
         penalty = padded(jnp.where(raw(seen), 0, np.float32(filter_value)), seen.shape)
     if causal:
         row, column = positions(raw(query).shape[2], 0, 2), positions(raw(key).shape[2], 1, 2)
         future = (column > row + on_device(past)) & (row < on_device(query.shape[2]) - 1)  # the last query sees all
-        future = padded(future, (query.shape[2], key.shape[2]))
-        (future, penalty), sizes = align(future, np.zeros((), np.float32) if penalty is None else penalty)
-        penalty = padded(jnp.where(raw(future), np.finfo(np.float32).min, raw(penalty)), sizes)
-    y, scores = attend(query, key, value, bias=_plus(penalty, bias), **options)
+        hidden = padded(future, (query.shape[2], key.shape[2]))
+        penalty = where(hidden, np.finfo(np.float32).min, np.float32(0) if penalty is None else penalty)
+    if penalty is not None:
+        bias = penalty if bias is None else _sum(penalty, bias)
+    y, scores = attend(query, key, value, bias=bias, **options)
     return merge_heads(y), scores
 
 
@@ -146,8 +145,7 @@ def attention(
 ) -> tuple[Tensor, ...]:
     require_rank(x, "input", 3)
     require_static(x, [2])
-    require_static(weights)
-    hidden = weights.shape[-1]
+    hidden = static_shape(weights)[-1]
     sizes = list(qkv_hidden_sizes) or [hidden // 3] * 3
     if len(sizes) != 3 or sum(sizes) != hidden:
         raise ValueError(f"the {hidden} columns of the weights cannot be cut into Q, K and V of the sizes {sizes}")
@@ -182,8 +180,10 @@ def _separate(query: Tensor, key: Tensor | None, value: Tensor | None, bias: Ten
         return parts
     require_static(bias)
     biases = pieces(bias, 0, [heads * int(each.shape[3]) for each in parts])
-    biases = [None if projected and at else each.reshape(heads, 1, -1) for at, each in enumerate(biases)]
-    return list(map(_plus, parts, biases))
+    return [
+        part if projected and at else _sum(part, raw(each).reshape(heads, 1, -1))
+        for at, (part, each) in enumerate(zip(parts, biases, strict=True))
+    ]
 
 
 @op("com.microsoft::MultiHeadAttention", heavy=True)

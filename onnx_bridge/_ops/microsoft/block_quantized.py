@@ -1,7 +1,7 @@
 """Float operators whose weights are quantised in blocks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +22,8 @@ from jaxops.extend import (
     padded,
     raw,
     require_static,
+    static_shape,
+    static_size,
     with_bias,
 )
 from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Weight
@@ -54,7 +56,7 @@ def _times_weights(
         raise ValueError(f"the last axis of A must have {sizes[0]} elements, got shape {a.shape}")
     require_static(a, [-1])
     held, shape = (*raw(a).shape[:-1], sizes[1]), (*a.shape[:-1], sizes[1])
-    if not raw(stored[0]).size:  # stands for a projection that is left out
+    if stored[0] is None or not raw(stored[0]).size:  # stands for a projection that is left out
         return padded(finish(jnp.zeros(held), epilogue, a.dtype), shape)
     problem = blocks_problem(a, expand, stored, sizes, options, **facts)
     kernel = PACKED_MATMUL.choose(problem)
@@ -182,9 +184,12 @@ def matmul_float4(
 
 
 def _times_floats(a: Tensor, stored: list[Weight | None], bias: Tensor | None, bits: int, block_size: int) -> Operand:
-    for each in (stored[0], bias):
-        require_static(each)
-    if len(shape := raw(stored[0]).shape) != 2 or block_size < 1 or (bias is not None and bias.shape != shape[:1]):
+    require_static(bias)
+    if (
+        len(shape := static_shape(cast(Weight, stored[0]))) != 2
+        or block_size < 1
+        or (bias is not None and bias.shape != shape[:1])
+    ):
         raise ValueError(
             f"B must be a matrix with a bias for each row, and block_size positive, got {shape}, {block_size}"
         )
@@ -221,7 +226,7 @@ def gather_block_quantized(
     if jnp.issubdtype(data.dtype, jnp.floating):
         if zero_points is not None:
             raise ValueError(f"{data.dtype} data takes no zero points")
-        block_size = block_size or max(data.shape[block_axis], 1)
+        block_size = block_size or max(static_size(data, block_axis), 1)
     else:
         _check_format(bits, block_size)
     packed_bits = bits if data.dtype == np.uint8 else None

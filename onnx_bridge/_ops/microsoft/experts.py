@@ -13,6 +13,7 @@ from jax import Array
 import jaxops
 from jaxops.extend import (
     Experts,
+    as_tensor,
     check_choice,
     fill,
     match,
@@ -77,8 +78,8 @@ def _mixture(
         raise ValueError(f"router_probs must have a column for each of {count} experts, got the shape {logits.shape}")
     chosen, shares = jaxops.choose_experts(logits, k, normalize=bool(normalize), jitter=_JITTER if is_sparse else None)
     if given_shares is not None:
-        chosen, given_shares = match((chosen, 0), (given_shares, 0))
-        picked = jnp.take_along_axis(raw(given_shares).astype(np.float32), fill(chosen, 0), 1)
+        chosen, given = match((as_tensor(chosen), 0), (given_shares, 0))
+        picked = jnp.take_along_axis(raw(given).astype(np.float32), fill(chosen, 0), 1)
         total = picked.sum(1, keepdims=True)
         shares = padded(picked / jnp.where(total == 0, 1, total) if normalize else picked, chosen.shape)
     up, up_bias = (weights[0], biases[0]) if weights[2] is None else (tuple(weights[::2]), tuple(biases[::2]))

@@ -1,6 +1,7 @@
 """GroupQueryAttention: a decoder's attention, with its rotary embedding and the update of its cache."""
 
 import dataclasses
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -182,13 +183,13 @@ def _scales(given: dict[str, tuple[str, Tensor | None]], heads: int) -> tuple[Ar
     """The scales of a quantised cache, in shapes that broadcast against it."""
     if all(kind == "NONE" for kind, _ in given.values()):
         return None
+    scales = []
     for name, (kind, scale) in given.items():
         check_choice(f"{name}_quant_type", kind, ("PER_TENSOR", "PER_CHANNEL"))
         require_inputs(**{f"{name}_scale": scale})
         require_static(scale)
-    return tuple(
-        raw(x).reshape((1, 1, 1, 1) if kind == "PER_TENSOR" else (1, heads, 1, -1)) for kind, x in given.values()
-    )
+        scales.append(jnp.reshape(cast(Array, scale), (1, 1, 1, 1) if kind == "PER_TENSOR" else (1, heads, 1, -1)))
+    return tuple(scales)
 
 
 def _span(

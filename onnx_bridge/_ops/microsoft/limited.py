@@ -1,10 +1,10 @@
 """Declaring an operator of which some attribute values and inputs are refused when the model is loaded."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Unpack
 
-from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import OPERATORS, F, op, rewrite
+from onnx_bridge._graph.nodes import Attribute, Builder
+from onnx_bridge._graph.registry import OPERATORS, Declaration, F, op, rewrite
 from onnx_bridge._loading.attributes import check_adapter
 
 
@@ -15,7 +15,7 @@ def limited_op(
     idle: Collection[str] = (),
     without: Mapping[int, str] | None = None,
     renamed: Mapping[str, str] | None = None,
-    **declaration: Any,
+    **declaration: Unpack[Declaration],
 ) -> Callable[[F], F]:
     """`op` for com.microsoft. Each attribute in `only` may have just that value, and the adapter never sees it.
 
@@ -25,7 +25,7 @@ def limited_op(
     """
     inner, refused = f"jaxops::Microsoft{name}", without or {}
 
-    def checked(b: Builder, *inputs: str, output_count: int, **attributes: Any) -> list[str]:
+    def checked(b: Builder, *inputs: str, output_count: int, **attributes: Attribute) -> list[str]:
         for attribute, allowed in only.items():
             if (value := attributes.pop(attribute, allowed)) != allowed:
                 raise NotImplementedError(f"{attribute}={value!r} is not supported")

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.extend import padded, raw, require_static
+from jaxops.extend import padded, raw, require_static, static_size
 from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._ops.attention import rotary
 from onnx_bridge._ops.attention.heads import require_rank
@@ -23,13 +23,12 @@ def rotary_embedding(
 ) -> Tensor:
     require_rank(x, "input", 3, 4)
     require_rank(cos_cache, "cos_cache", 2)
-    require_static(x, [-1])
-    require_static(cos_cache, [1])
+    hidden, pairs = static_size(x, -1), static_size(cos_cache, 1)
     if position_ids.ndim < 2:  # the position of the first token
         require_static(position_ids)
         position_ids = rotary.counting_from(raw(position_ids).reshape(()), x, -2)
     if not rotary_embedding_dim:
-        num_heads = x.shape[-1] // max(2 * cos_cache.shape[1], 1)
+        num_heads = hidden // max(2 * pairs, 1)
     options = {"interleaved": interleaved, "num_heads": num_heads, "rotary_embedding_dim": rotary_embedding_dim}
     return rotary.rotary_embedding(x, cos_cache, sin_cache, position_ids, **options)
 
@@ -52,7 +51,7 @@ def multimodal_rotary_embedding(
     require_rank(position_ids, "position_ids", 3)
     require_static(position_ids, [0])
     cos, sin = rotary.angles_at(position_ids, cos_cache, sin_cache)
-    pairs = np.arange(cos.shape[-1])
+    pairs = np.arange(static_size(cos, -1))
     if (
         position_ids.shape[0] != 3
         or len(mrope_section) != 3
@@ -69,6 +68,6 @@ def multimodal_rotary_embedding(
         padded(jnp.select([sources == at for at in range(3)], list(raw(each))) * scale, each.shape[1:])
         for each in (cos, sin)
     )
-    heads = num_heads if rotary_embedding_dim else x.shape[-1] // max(2 * len(pairs), 1)
+    heads = num_heads if rotary_embedding_dim else static_size(x, -1) // max(2 * len(pairs), 1)
     options = {"interleaved": interleaved, "num_heads": heads, "rotary_embedding_dim": rotary_embedding_dim}
     return rotary.rotary_embedding(x, cos, sin, None, **options)

@@ -8,7 +8,18 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.extend import Dim, check_choice, elementwise, on_device, padded, pieces, raw, require_static, with_unit_axes
+from jaxops.extend import (
+    Dim,
+    check_choice,
+    elementwise,
+    on_device,
+    padded,
+    pieces,
+    raw,
+    require_static,
+    static_size,
+    with_unit_axes,
+)
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops.attention import stateful
@@ -50,7 +61,7 @@ def linear_attention(
     query = unpack(query, q_num_heads)
     y, last, *every = jaxops.linear_attention(
         query,
-        unpack(key, int(key.shape[-1]) // max(query.shape[-1], 1)),
+        unpack(key, static_size(key, -1) // max(static_size(query, -1), 1)),
         unpack(value, kv_num_heads),
         _newest(past_state, state_window),
         decay=None if decay is None else unpack(decay, kv_num_heads),
@@ -97,7 +108,7 @@ def causal_conv_with_state(
     if state_window:
         before = jnp.zeros_like(raw(state)) if past is None else raw(past)[: len(raw(state))]
         joined, time = jnp.concatenate([before, raw(x)[: len(before)]], 2), raw(x).shape[2]
-        every = joined[:, :, 1 + np.arange(time)[:, None] + np.arange(state.shape[2])]
+        every = joined[:, :, 1 + np.arange(time)[:, None] + np.arange(static_size(state, 2))]
         state = padded(_last_few(every, 2, x.shape[2], state_window), (state_window, *state.shape))
     return outer(y), outer(state)
 
@@ -132,9 +143,9 @@ def gated_delta_net(
     if initial_state is None:
         raise ValueError("without cu_seqlens, input 'initial_state' is required")
     require_rank(initial_state, "initial_state", 4)
-    batch, heads, value_size, key_size = initial_state.shape
+    batch, (heads, value_size, key_size) = initial_state.shape[0], (static_size(initial_state, at) for at in (1, 2, 3))
     if key is None:
-        width = (query.shape[-1] - heads * value_size) // 2
+        width = (static_size(query, -1) - heads * value_size) // 2
         parts = pieces(query, query.ndim - 1, [width, width, heads * value_size])
         query, key, value = map(unpack, parts, (width // key_size, width // key_size, heads))
     require_inputs(value=value)
@@ -155,7 +166,8 @@ def gated_delta_net(
         decay = with_unit_axes(decay, 3) if decay.ndim == 3 else decay
         if gate_activation != "none":
             require_inputs(a_log=a_log, dt_bias=dt_bias)
-            speed, shift = (jnp.reshape(raw(each), (heads, -1)) for each in (a_log, dt_bias))
+            assert a_log is not None and dt_bias is not None
+            speed, shift = (raw(each).reshape(heads, -1) for each in (a_log, dt_bias))
             moved, speed = raw(decay) + shift, jnp.exp(speed)
             is_bounded = gate_activation in ("sigmoid", "kda")
             gate = gate_lower_bound * jax.nn.sigmoid(speed * moved) if is_bounded else -speed * jax.nn.softplus(moved)

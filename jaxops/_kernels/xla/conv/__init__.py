@@ -1,10 +1,11 @@
 """Convolution and its transpose. Each module has `fits`, `prepare` and `apply`, for a channels-last input."""
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
 from jaxops._kernels.epilogue import Epilogue, finish
 from jaxops._kernels.interface import Kernel, always, best, never
@@ -13,8 +14,8 @@ from jaxops._kernels.xla.conv import dilated, direct, direct_nchw, matmul, shift
 from jaxops._kernels.xla.sizes import cleared
 
 
-def _kernel(name: str, module: ModuleType, pays: Any) -> Kernel[Conv]:
-    def prepare(weights: Any, *, problem: Conv) -> Any:
+def _kernel(name: str, module: ModuleType, pays: Callable[[Conv], bool]) -> Kernel[Conv]:
+    def prepare(weights: Plain, *, problem: Conv) -> Plain:
         return module.prepare(weights.astype(problem.dtype), problem.groups)
 
     def apply(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
@@ -40,7 +41,7 @@ KERNELS = (
 )
 
 
-def _prepare_subpixel(weights: Any, *, problem: Conv) -> Any:
+def _prepare_subpixel(weights: Plain, *, problem: Conv) -> object:
     inner = subpixel.inner_problem(problem)
     weights = subpixel.inner_weights(weights, problem.groups, problem.window.strides)
     return best(KERNELS, inner).prepare(weights, problem=inner)

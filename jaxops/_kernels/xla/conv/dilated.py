@@ -1,10 +1,10 @@
 """A transposed convolution as XLA's own, over an input with zeros between its elements."""
 
 import dataclasses
-from typing import Any
 
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._kernels.problems import Conv
 from jaxops._kernels.xla.conv import direct
 
@@ -13,7 +13,7 @@ def fits(problem: Conv) -> bool:
     return True
 
 
-def prepare(weights: Any, groups: int) -> Any:
+def prepare(weights: Plain, groups: int) -> Plain:
     """[*flipped kernel, in, out]"""
     inputs, outputs, *kernel = weights.shape
     weights = weights.reshape(groups, inputs // groups, outputs, -1)[..., ::-1]

@@ -1,10 +1,10 @@
 """XLA's own convolution, channels-last. On a GPU this is cuDNN."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array, lax
 
+from jaxops._core.padding import Plain
 from jaxops._core.windows import Window
 from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import Conv
@@ -14,7 +14,7 @@ def fits(problem: Conv) -> bool:
     return True
 
 
-def prepare(weights: Any, groups: int) -> Any:
+def prepare(weights: Plain, groups: int) -> Plain:
     """[*kernel, in, out]"""
     return weights.transpose(*range(2, weights.ndim), 1, 0)
 
@@ -25,7 +25,12 @@ def channels_last_numbers(ndim: int) -> lax.ConvDimensionNumbers:
 
 
 def convolve(
-    x: Array, weights: Array, window: Window, groups: int, numbers: Any, spread: Sequence[int] | None = None
+    x: Array,
+    weights: Array,
+    window: Window,
+    groups: int,
+    numbers: lax.ConvDimensionNumbers | None,
+    spread: Sequence[int] | None = None,
 ) -> Array:
     """`spread` puts the elements of `x` that far apart first."""
     (x, weights), precision = contraction_operands(x, weights)

@@ -1,10 +1,9 @@
 """XLA's own convolution, channels-first. Between two such layers, the transposes cancel."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._kernels.problems import Conv
 from jaxops._kernels.xla.conv.direct import convolve
 
@@ -13,7 +12,7 @@ def fits(problem: Conv) -> bool:
     return True
 
 
-def prepare(weights: Any, groups: int) -> Any:
+def prepare(weights: Plain, groups: int) -> Plain:
     return weights
 
 

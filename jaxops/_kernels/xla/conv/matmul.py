@@ -1,11 +1,11 @@
 """Convolution as one matrix product, of the input's patches and the weights. A 1x1 kernel needs no patches."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._core.windows import Window
 from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import MOST_TAPS, Conv
@@ -42,7 +42,7 @@ def _blocked_patches(x: Array, problem: Conv) -> Array:
     return jnp.concatenate(list(Window.checked(steps).taps(x)), -1)
 
 
-def prepare(weights: Any, groups: int) -> Any:
+def prepare(weights: Plain, groups: int) -> Plain:
     """[taps * in, out], after an axis of groups if there are several."""
     outputs, inputs = weights.shape[0] // groups, weights.shape[1]
     matrices = weights.reshape(groups, outputs, inputs, -1).transpose(0, 3, 2, 1).reshape(groups, -1, outputs)

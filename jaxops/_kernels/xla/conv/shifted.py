@@ -1,11 +1,11 @@
 """Depthwise convolution as a sum of shifted products, which XLA fuses into one pass over the input."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.padding import Plain
 from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import MOST_TAPS, Conv
 
@@ -14,7 +14,7 @@ def fits(problem: Conv) -> bool:
     return problem.in_channels == problem.groups and problem.taps <= MOST_TAPS
 
 
-def prepare(weights: Any, groups: int) -> Any:
+def prepare(weights: Plain, groups: int) -> Plain:
     """[taps, multiplier, channels]. The channels are innermost because a multiplier is too short to vectorise."""
     return weights.reshape(groups, weights.shape[0] // groups, -1).transpose(2, 1, 0)
 

@@ -6,12 +6,12 @@ Interleaving those sets gives the result, and none of the zeros that the direct 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.padding import Plain
 from jaxops._core.windows import Window
 from jaxops._kernels.problems import Conv
 
@@ -35,7 +35,7 @@ def inner_problem(problem: Conv) -> Conv:
     return dataclasses.replace(problem, out_channels=outputs, window=inner.with_pads(pads), transposed=False)
 
 
-def inner_weights(weights: Any, groups: int, strides: Sequence[int]) -> Any:
+def inner_weights(weights: Plain, groups: int, strides: Sequence[int]) -> Plain:
     """The ordinary convolution's weights, with its outputs in the order [group, *phases, output]."""
     xp, rank = np if isinstance(weights, np.ndarray) else jnp, len(strides)
     axes = list(zip(weights.shape[2:], strides, strict=True))
