@@ -1,7 +1,7 @@
 """The `onnx.backend` interface, on top of `InferenceSession`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,9 +10,13 @@ from onnx.backend.base import BackendRep
 from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._compile.placement import find_device
 from onnx_bridge._graph.errors import BridgeError, InputError
+from onnx_bridge._graph.inputs import Feed, Value
+from onnx_bridge._graph.types import HostArray
 from onnx_bridge._loading.files import read_model
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_Inputs: TypeAlias = Feed | Sequence[Value] | HostArray
 
 
 class PreparedModel(BackendRep):
@@ -23,7 +27,7 @@ class PreparedModel(BackendRep):
         self.session = session
         self._order = list(order) or [*session._inputs, *session._defaults]
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: _Inputs, **kwargs: object) -> tuple[Value, ...]:
         if not isinstance(inputs, Mapping):
             inputs = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             names = list(self.session._inputs)
@@ -45,14 +49,14 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prep
     return PreparedModel(session, [each.name for each in proto.graph.input] if session._defaults else ())
 
 
-def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+def run_model(model: onnx.ModelProto, inputs: _Inputs, device: str = "CPU", **options: Any) -> tuple[Value, ...]:
     """Load `model` and run it once."""
     return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
-    node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
-) -> tuple[Any, ...]:
+    node: onnx.NodeProto, inputs: Sequence[Value], device: str = "CPU", outputs_info: object = None, **options: Any
+) -> tuple[Value, ...]:
     """Run a single node, at `opset_version=` or else at the newest opset."""
     feed = dict(zip(filter(None, node.input), inputs, strict=True))
     fed, results = [[onnx.ValueInfoProto(name=name) for name in names if name] for names in (feed, node.output)]

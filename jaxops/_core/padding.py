@@ -182,7 +182,7 @@ def match(*axes: tuple[Given, int], broadcast: bool = False) -> list[Given | Ten
     full = [not (broadcast and is_one(x.shape[axis])) for x, axis in axes]
     held = [raw(x).shape[axis] for (x, axis), counts in zip(axes, full, strict=True) if counts]
     size = resolved(size)
-    capacity = min(held) if isinstance(size, Size) else cast(int, size)
+    capacity = cast(int, min(held) if isinstance(size, Size) else size)
     return [
         with_axis(x, axis, size, capacity) if counts else with_axis(x, axis, 1, 1)
         for (x, axis), counts in zip(axes, full, strict=True)

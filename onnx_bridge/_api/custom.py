@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops import extend
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.registry import Operator, qualified
 from onnx_bridge._graph.types import HostArray
 
@@ -27,7 +28,7 @@ _EVERYWHERE = CustomOps()
 
 def register_op(
     name: str,
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     *,
     domain: str = "",
     host: bool = False,
@@ -49,13 +50,8 @@ def register_op(
         scope: a `CustomOps` to register it in, instead of for the whole process.
     """
     if function is None:
-        options: dict[str, Any] = {
-            "host": host,
-            "elementwise": elementwise,
-            "host_inputs": host_inputs,
-            "text_outputs": text_outputs,
-        }
-        return functools.partial(register_op, name, domain=domain, scope=scope, **options)
+        named = functools.partial(register_op, name, domain=domain, scope=scope, host=host, elementwise=elementwise)
+        return functools.partial(named, host_inputs=host_inputs, text_outputs=text_outputs)
     if not callable(function):
         raise InputError(f"register_op needs a function for '{name}', got {type(function).__name__}")
 
@@ -74,12 +70,12 @@ def register_op(
 class _Adapter:
     """A user's function as an adapter. It has that function's signature, and can be pickled if that can."""
 
-    def __init__(self, function: Callable[..., Any], host: bool) -> None:
+    def __init__(self, function: Callable[..., object], host: bool) -> None:
         self._function, self._host = function, host
         if not isinstance(function, np.ufunc):
             self.__wrapped__ = function
 
-    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+    def __call__(self, *inputs: Value, **attributes: object) -> Value:
         if self._host:  # copies, so that a function that works in place cannot change a weight or a caller's array
             inputs = jax.tree.map(np.array, inputs)
         return jax.tree.map(_host_result if self._host else jnp.asarray, self._function(*inputs, **attributes))

@@ -1,17 +1,18 @@
 """Checking a caller's inputs against the model's signature."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.extend import Plain
 from onnx_bridge._graph.errors import InputError
-from onnx_bridge._graph.types import FLOAT6, Float6Array, ValueType
+from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray, ValueType
 
 
-def check_names(feed: Any, types: Mapping[str, ValueType], also: Collection[str] = ()) -> None:
+def check_names(feed: object, types: Mapping[str, ValueType], also: Collection[str] = ()) -> None:
     """Refuse a feed that lacks an input, or has a name that is neither an input nor in `also`."""
     if not isinstance(feed, Mapping):
         raise InputError(f"the inputs go in a dictionary with the keys {list(types)}, got {type(feed).__name__}")
@@ -25,8 +26,8 @@ def check_names(feed: Any, types: Mapping[str, ValueType], also: Collection[str]
 
 
 def checked_value(
-    name: str, declared: ValueType, value: Any, *, narrow: bool = False, floats: np.dtype | None = None
-) -> Any:
+    name: str, declared: ValueType, value: Value, *, narrow: bool = False, floats: np.dtype | None = None
+) -> Value:
     """One input in the form that the evaluator takes.
 
     With `narrow`, 32-bit types may stand for 64-bit ones. The type `floats` may stand for any float type.
@@ -82,13 +83,13 @@ def _stands_in(floats: np.dtype | None, declared: np.dtype, given: np.dtype) -> 
     return floats is not None and given == floats and jnp.issubdtype(declared, jnp.floating)
 
 
-def _mismatch(name: str, declared: ValueType, value: Any) -> InputError:
+def _mismatch(name: str, declared: ValueType, value: Plain) -> InputError:
     shape = "" if declared.shape is None else f"[{', '.join('?' if s is None else str(s) for s in declared.shape)}]"
     expected, got = ("string" if dtype == np.dtype(object) else dtype for dtype in (declared.dtype, value.dtype))
     return InputError(f"input '{name}' expects {expected}{shape}, got {got}{list(value.shape)}")
 
 
-def _as_array(name: str, declared: ValueType, value: Any) -> Any:
+def _as_array(name: str, declared: ValueType, value: object) -> Plain:
     """Lists and Python numbers take the declared type, where that loses nothing but float digits."""
     if isinstance(value, np.generic):
         return np.asarray(value)
@@ -104,7 +105,7 @@ def _as_array(name: str, declared: ValueType, value: Any) -> Any:
     return converted if jnp.issubdtype(declared.dtype, jnp.inexact) or (converted == array).all() else array
 
 
-def _as_text(name: str, value: Any) -> Any:
+def _as_text(name: str, value: HostArray) -> HostArray:
     items = value.ravel().tolist()
     if not all(isinstance(item, (str, bytes)) for item in items):
         odd = next(item for item in items if not isinstance(item, (str, bytes)))

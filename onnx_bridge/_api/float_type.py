@@ -5,7 +5,7 @@ in it. So what the model computes from integers alone, such as positions, stays 
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from jax.typing import DTypeLike
 from jaxops.extend import padded, raw
 from onnx_bridge._api.trainable import trainable_weights
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Model, Node
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._tracing.evaluator import device_value
-from onnx_bridge._tracing.layouts import Transposed
 from onnx_bridge._tracing.pending import computed
+from onnx_bridge._tracing.values import Transposed
 
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 
@@ -72,12 +73,15 @@ def _redirect_casts(graph: Graph, dtype: np.dtype) -> None:
             node.attributes = {**node.attributes, "to": onnx.helper.np_dtype_to_tensor_dtype(dtype)}
 
 
+_Plain = TypeVar("_Plain", Array, HostArray)
+
+
 def _is_other_float(value: object, dtype: np.dtype) -> bool:
     own = getattr(value, "dtype", None)
     return own is not None and own != dtype and own in FLOATS
 
 
-def converted_array(x: Array | HostArray, dtype: np.dtype) -> Any:
+def converted_array(x: _Plain, dtype: np.dtype) -> _Plain:
     """`x` as `dtype`, if it is a float. What is finite stays finite: a mask's least float32 must not become -inf."""
     if not _is_other_float(x, dtype):
         return x
@@ -90,7 +94,7 @@ def converted_array(x: Array | HostArray, dtype: np.dtype) -> Any:
     return xp.asarray(x).astype(dtype)
 
 
-def converted(value: Any, dtype: np.dtype) -> Any:
+def converted(value: Value, dtype: np.dtype) -> Value:
     """The same for any value in a trace."""
     if isinstance(value, list):
         return [converted(each, dtype) for each in value]
@@ -103,7 +107,7 @@ def converted(value: Any, dtype: np.dtype) -> Any:
     return padded(converted_array(raw(value), dtype), value.shape)
 
 
-def matched(node: Node, inputs: Sequence[Any], *, dtype: np.dtype) -> tuple[Any, ...]:
+def matched(node: Node, inputs: Sequence[Value], *, dtype: np.dtype) -> tuple[Value, ...]:
     """A node's inputs, with all floats in `dtype` if one is. Shapes, scales and statistics keep their own type."""
     kept: Collection[str] = () if node.kind == "Clip" else (*node.op.host_inputs, *node.op.frozen_inputs)
     free = [not node.subgraphs and node.op.input_name(at) not in kept for at in range(len(inputs))]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
 from onnx_bridge._compile.planner import absorbed_trims
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Node
 from onnx_bridge._graph.types import HostArray, ValueType
 from onnx_bridge._passes.folding import constant_results
@@ -62,11 +63,11 @@ class PureGraph:
     def __reduce__(self) -> tuple[type["PureGraph"], tuple[object, ...]]:
         return PureGraph, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
-    def _fold(self, node: Node, values: Mapping[str, Any]) -> Sequence[Any] | None:
+    def _fold(self, node: Node, values: Mapping[str, Value]) -> Sequence[Value] | None:
         """What follows from the inputs' shapes alone would otherwise become a tracer, which no shape can use."""
         return None if self._steering.isdisjoint(node.outputs) else constant_results(node, values)
 
-    def _forward(self, arguments: tuple[dict[str, Any], Array | None]) -> dict[str, Any]:
+    def _forward(self, arguments: tuple[dict[str, Value], Array | None]) -> dict[str, Value]:
         (given, key), graph, dtype = arguments, self.graph, self.dtype
         if any(node.subgraphs for node in graph.nodes):  # each device may take another branch; see `control.cond`
             given = control.vary_together(given, like=given)
@@ -101,12 +102,12 @@ class JaxFunction:
         self.__name__ = "fn"  # JAX names a compiled program after its function
 
     def __call__(
-        self, params: Mapping[str, Array], inputs: Mapping[str, Any], *, key: Array | None = None
-    ) -> dict[str, Any]:
+        self, params: Mapping[str, Array], inputs: Mapping[str, Value], *, key: Array | None = None
+    ) -> dict[str, Value]:
         graph = self._graph
         check_names(inputs, graph.inputs, graph.unused)
         _check_params(params, graph.parameters)
-        values: dict[str, Any] = {each.value: params[name] for name, each in graph.parameters.items()}
+        values: dict[str, Value] = {each.value: params[name] for name, each in graph.parameters.items()}
         for name, declared in graph.inputs.items():
             value = checked_value(name, declared, inputs.get(name), narrow=True, floats=graph.dtype)
             values[name] = _operand(name, value)
@@ -132,7 +133,7 @@ def _check_params(params: object, expected: Mapping[str, Parameter]) -> None:
             raise InputError(f"weight '{name}' has the shape {shape}, got {np.shape(params[name])}")
 
 
-def _operand(name: str, value: Any) -> Any:
+def _operand(name: str, value: Value) -> Value:
     if isinstance(value, np.ndarray) and value.dtype == object:
         raise InputError(f"input '{name}' holds strings, which JAX cannot; use static_inputs= or a session")
     try:
@@ -141,7 +142,7 @@ def _operand(name: str, value: Any) -> Any:
         raise InputError(f"input '{name}': {error}") from None
 
 
-def _output(name: str, value: Any) -> Any:
+def _output(name: str, value: Value) -> Value:
     try:
         if not isinstance(value, list) or not any(isinstance(each, dict) for each in value):
             return device_value([value])[0]

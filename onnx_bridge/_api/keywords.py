@@ -1,7 +1,7 @@
 """Checking a session's keywords, and putting them into the forms that the compiler takes."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.types import ValueType
 
 _ScheduleSource: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | Callable[[jaxops.Workload], str | None]
-ScheduleSources: TypeAlias = _ScheduleSource | list[_ScheduleSource] | tuple[_ScheduleSource, ...] | None
+ScheduleSources: TypeAlias = _ScheduleSource | Sequence[_ScheduleSource] | None
 
 
 def checked_sizes(name: str, given: object) -> list[int]:
@@ -35,6 +35,8 @@ def checked_schedule(sources: ScheduleSources) -> jaxops.Schedule | None:
     if sources is None:
         return None
     try:
-        return jaxops.Schedule(*(sources if isinstance(sources, (list, tuple)) else [sources]))
+        return jaxops.Schedule(
+            *(sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources])
+        )
     except jaxops.ScheduleError as error:
         raise InputError(str(error)) from None

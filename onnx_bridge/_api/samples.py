@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx_bridge._compile.arguments import Outline
-from onnx_bridge._compile.values import Value
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.types import ValueType
 

@@ -30,8 +30,9 @@ from onnx_bridge._compile import disk_cache, forks
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.placement import MeshPlacement, Placement, find_device
-from onnx_bridge._compile.values import Value, handed_over, start_fetching, to_device_array
+from onnx_bridge._compile.values import handed_over, start_fetching, to_device_array
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.files import ModelSource
 from onnx_bridge._serve.ahead import start_ahead

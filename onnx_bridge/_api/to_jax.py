@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from onnx_bridge._api import float_type
 from onnx_bridge._api.custom import CustomOps
@@ -34,7 +34,7 @@ def to_jax(
     *,
     outputs: Sequence[str] | None = None,
     trainable: Trainable = None,
-    static_inputs: Mapping[str, Any] | None = None,
+    static_inputs: Mapping[str, ArrayLike] | None = None,
     capacities: Mapping[str, int] | None = None,
     custom_ops: CustomOps | None = None,
     dtype: DTypeLike | None = None,
@@ -101,7 +101,7 @@ def to_jax(
     return JaxFunction(pure, held), {label: jnp.asarray(weight) for label, weight in weights.items()}
 
 
-def _fix_inputs(imported: Imported, values: Mapping[str, Any]) -> None:
+def _fix_inputs(imported: Imported, values: Mapping[str, ArrayLike]) -> None:
     for name, value in values.items():
         if (declared := (imported.inputs | imported.defaults).get(name)) is None:
             raise InputError(f"static_inputs names {name!r}, but the model's inputs are {list(imported.inputs)}")

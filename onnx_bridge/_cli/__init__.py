@@ -5,7 +5,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import typer
@@ -60,7 +60,7 @@ def _keep_compilations() -> None:
         disk_cache.heal(prefix="")  # every entry in this folder is ours
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     complain("warning", str(message))
 
 

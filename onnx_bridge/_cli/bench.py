@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import typer
@@ -15,10 +15,12 @@ from onnx_bridge._cli.tools.chart import check_chart, draw_chart
 from onnx_bridge._cli.tools.contest import contestants, measure, settings_of
 from onnx_bridge._cli.tools.latency import add_latency
 from onnx_bridge._cli.tools.machine import describe_machine
+from onnx_bridge._cli.tools.options import Options
 from onnx_bridge._cli.tools.results import OURS, TORCH, TORCH_COMPILE, Run, labelled, read_runs, write_runs
 from onnx_bridge._cli.tools.suite import operator_suite
 from onnx_bridge._cli.tools.tolerance import BY_PRECISION
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Feed
 from onnx_bridge._loading.files import read_model
 
 
@@ -66,7 +68,7 @@ def bench(
         if precision not in BY_PRECISION:
             raise InputError(f"precision must be one of {', '.join(BY_PRECISION)}, got {precision!r}")
         jax.config.update("jax_enable_compilation_cache", False)  # the first run should show what compiling costs
-        entrants, options = contestants(device), {"precision": precision, "schedule": schedule or None}
+        entrants, options = contestants(device), Options(precision=precision, schedule=schedule or None)
         settings = settings_of(entrants, precision, rounds=rounds) | {
             "schedules": [path.name for path in schedule or ()]
         }
@@ -94,7 +96,9 @@ def bench(
         raise typer.Exit(1)
 
 
-def _workloads(models: Sequence[str] | None, inputs: Sequence[str] | None, dim: Sequence[str] | None) -> Iterator[Any]:
+def _workloads(
+    models: Sequence[str] | None, inputs: Sequence[str] | None, dim: Sequence[str] | None
+) -> Iterator[tuple[str, Path | bytes, Feed]]:
     if not models:
         if inputs or dim:
             raise InputError("--input and --dim need a model; the operator suite has fixed inputs")
@@ -110,7 +114,7 @@ def _workloads(models: Sequence[str] | None, inputs: Sequence[str] | None, dim: 
 
 
 def report(runs: Sequence[Run]) -> None:
-    def shown(value: Any, form: Callable[[Any], str]) -> str:
+    def shown(value: float | None, form: Callable[[float], str]) -> str:
         return "-" if value is None else form(value)
 
     rows = []

@@ -1,6 +1,6 @@
 """`jaxops compare`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -8,6 +8,7 @@ from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, say, show_table
 from onnx_bridge._cli.tools.diagnose import first_difference
+from onnx_bridge._cli.tools.options import OptionsWithDevice
 from onnx_bridge._cli.tools.oracle import Oracle, difference
 
 
@@ -27,7 +28,7 @@ def compare(
     The exit status is 0 if the outputs agree, 1 if they differ, and 2 if either side cannot run.
     """
     sizes, path = arguments.dimensions(dim), arguments.model_path(model)
-    options: dict[str, Any] = {"device": device, "precision": precision, "schedule": schedule or None}
+    options: OptionsWithDevice = {"device": device, "precision": precision, "schedule": schedule or None}
     session, oracle = InferenceSession(path, **options), Oracle(path)
     feed = arguments.make_feed(path, session._inputs, arguments.read_inputs(inputs, session._inputs), sizes)
     with Steps() as steps:

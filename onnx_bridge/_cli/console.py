@@ -1,7 +1,6 @@
 """Printing. Whatever comes from a model or a file stays text: no markup or control code takes effect."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -31,7 +30,7 @@ def complain(level: str, message: str) -> None:
     _console(stderr=True).print(text, soft_wrap=True)
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, numbers_from: int | None = None) -> None:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers_from: int | None = None) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for at, heading in enumerate(headings):
         is_number = numbers_from is not None and at >= numbers_from

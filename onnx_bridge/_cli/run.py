@@ -3,9 +3,9 @@
 import statistics
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -16,8 +16,11 @@ from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, duration, say, show_table
 from onnx_bridge._cli.tools.diagnose import first_non_finite
 from onnx_bridge._cli.tools.machine import device_name
+from onnx_bridge._cli.tools.options import OptionsWithDevice
 from onnx_bridge._cli.tools.text import shape_text
 from onnx_bridge._compile.placement import find_device
+from onnx_bridge._graph.inputs import Feed, Value
+from onnx_bridge._graph.types import HostArray
 
 _REPEAT_SECONDS = 1.0
 _MOST_REPEATS = 20
@@ -39,7 +42,7 @@ def run(
 ) -> None:
     """Run a model, and show its outputs and times."""
     sizes, chosen = arguments.dimensions(dim), find_device(device)
-    options: dict[str, Any] = {"device": chosen, "precision": precision, "schedule": schedule or None}
+    options: OptionsWithDevice = {"device": chosen, "precision": precision, "schedule": schedule or None}
     path = arguments.model_path(model)
     with Steps() as steps:
         steps.begin(f"Loading {path.name}")
@@ -75,7 +78,7 @@ def run(
         raise typer.Exit(bool(findings))
 
 
-def _summary(value: Any) -> list[str]:
+def _summary(value: Value) -> list[str]:
     if isinstance(value, np.ndarray):
         shown = [f"{x:.4g}" if isinstance(x, float) else repr(x) for x in value.flat[:5].tolist()]
         return [
@@ -88,7 +91,7 @@ def _summary(value: Any) -> list[str]:
     return ["none" if value is None else "map", "", ""]
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _arrays(name: str, value: Value) -> Iterator[tuple[str, HostArray]]:
     """A value as arrays that load without pickle."""
     maps = value if isinstance(value, list) else [value]
     if maps and isinstance(maps[0], dict):
@@ -105,7 +108,7 @@ def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _save(results: Mapping[str, Any], path: Path) -> None:
+def _save(results: Feed, path: Path) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:  # np.savez reserves some names
         for name, array in (each for item in results.items() for each in _arrays(*item)):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

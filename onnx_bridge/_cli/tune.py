@@ -16,6 +16,7 @@ from onnx_bridge._cli.tools.machine import describe_machine
 from onnx_bridge._cli.tools.timing import interleaved
 from onnx_bridge._cli.tools.tuning import find_trials, run_trial, workload_key
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Feed
 
 
 def tune(
@@ -61,8 +62,10 @@ def tune(
         show_table(["first used at", "built-in rule", "fastest", "times faster"], rows, numbers_from=3)
     with Steps() as steps:
         steps.begin("Timing the whole model")
-        options: dict[str, Any] = {"device": device, "precision": precision, "buckets": False}
-        sessions = [InferenceSession(path, schedule=each, **options) for each in (None, output)]
+        sessions = [
+            InferenceSession(path, schedule=each, device=device, precision=precision, buckets=False)
+            for each in (None, output)
+        ]
         times = [_before_and_after(sessions, *each) for each in zip(feeds, combinations, strict=True)]
     say(
         f"Timed {len(pending)} workloads ({len(trials) - len(pending)} were in the file already); "
@@ -72,7 +75,7 @@ def tune(
     )
 
 
-def _before_and_after(sessions: list[InferenceSession], feed: dict[str, Any], sizes: dict[str, int]) -> str:
+def _before_and_after(sessions: list[InferenceSession], feed: Feed, sizes: dict[str, int]) -> str:
     calls = {session: functools.partial(session.run, None, feed) for session in sessions}
     before, after = (duration(each.median) for each in interleaved(calls, rounds=5, burst=0.1, settle=False).values())
     title = " ".join(["The model", *(f"{name}={size}" for name, size in sizes.items())])

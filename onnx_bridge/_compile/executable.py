@@ -19,8 +19,9 @@ from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.polling import Poller
 from onnx_bridge._compile.seeds import next_seed
-from onnx_bridge._compile.values import Value, fitted
+from onnx_bridge._compile.values import fitted
 from onnx_bridge._graph.errors import IndexOutOfRangeError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.trace import NeedsCut
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,10 +10,9 @@ import numpy as np
 from jaxops import Padded
 from jaxops.extend import aligned_empty, raw, refit
 from onnx_bridge._compile.placement import Placement
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import FLOAT6, HostArray
 from onnx_bridge._tracing.values import to_numpy
-
-Value: TypeAlias = Any  # which of those a value is depends on the model, and so on no annotation
 
 _WORTH_COMPILING = 2**26  # bytes; a smaller array goes to the host and back faster than XLA compiles
 _WORTH_ALIGNING = 2**13  # elements

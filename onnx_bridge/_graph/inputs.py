@@ -8,21 +8,21 @@
 | `HostValue` | a NumPy array, for an input whose value decides a shape |
 | `Sizes` | a `HostValue` whose elements may be run-time sizes, in an array of objects |
 | `Frozen[T]` | a `T` that is not a trainable weight, such as a running statistic |
-| `Operand` | a `Tensor`, or a transpose or kernel that waits, where the declaration asks for those |
+| `Operand` | a `Tensor`, or a `Transposed` or `Pending` where the declaration asks for those |
 | `Value` | anything, untouched: for operators declared with `container=True` |
 
-Add `| None` for an optional input.
+Add `| None` for an optional input. `Operand` is in `_tracing.values`, with the classes that it names.
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
 from jaxops import Padded
 from jaxops.extend import Tensor
 from onnx_bridge._graph.types import HostArray
 
-__all__ = ["Frozen", "HostValue", "Operand", "Role", "Sizes", "Tensor", "Value", "Weight", "roles"]
+__all__ = ["Feed", "Frozen", "HostValue", "Role", "Sizes", "Tensor", "Value", "Weight", "roles"]
 
 T = TypeVar("T")
 
@@ -41,8 +41,8 @@ Weight: TypeAlias = Annotated[Tensor | HostArray, Role.CONSTANT]
 HostValue: TypeAlias = Annotated[HostArray, Role.HOST]
 Sizes: TypeAlias = Annotated[HostArray, Role.HOST, Role.SIZED, Role.PADDED]
 Frozen: TypeAlias = Annotated[T, Role.FROZEN]
-Operand: TypeAlias = Annotated[Any, Role.PADDED]
-Value: TypeAlias = Annotated[Any, Role.PADDED]
+Value: TypeAlias = Annotated[Any, Role.PADDED]  # a tensor in any form, a sequence, a map or None: only the model knows
+Feed: TypeAlias = Mapping[str, Value]
 
 
 def roles(annotation: object) -> Iterator[Role]:

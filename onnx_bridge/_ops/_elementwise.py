@@ -2,20 +2,29 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.extend import elementwise, is_float, widened
+from jaxops.extend import Rule, elementwise, is_float, widened
 from onnx_bridge._graph.inputs import Weight
-from onnx_bridge._graph.registry import Declaration
+from onnx_bridge._graph.registry import LayoutRule
+from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing import layouts
+from onnx_bridge._tracing.values import Operand
 
-ELEMENTWISE: Declaration = {"padding": elementwise, "layout": layouts.elementwise}
+
+class _Elementwise(TypedDict):
+    padding: Rule
+    layout: LayoutRule
 
 
-def same_type(*inputs: Weight | None) -> None:
+ELEMENTWISE: _Elementwise = {"padding": elementwise, "layout": layouts.elementwise}
+
+
+def same_type(*inputs: Operand | HostArray | None) -> None:
     """Refuse inputs that JAX would promote to one type, since ONNX never does."""
     dtypes = list(dict.fromkeys(str(jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs if x is not None))
     if len(dtypes) > 1:

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 from jax import lax
 
-from jaxops.extend import Epilogue, Step
-from onnx_bridge._graph.inputs import Operand
+from jaxops.extend import Epilogue, Plain, Step
 from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.pending import Result
+from onnx_bridge._tracing.values import HostTensor, Operand
 
 Rule = Callable[..., Epilogue | None]
+_Input: TypeAlias = Operand | HostTensor  # as the evaluator holds it, so a constant is still on the host
 _BYTES = (np.int8, np.uint8)
 
 
-def _number(x: Operand) -> float | None:
+def _number(x: _Input) -> float | None:
     """The value of a constant that is one number, and not NaN."""
-    is_number = isinstance(x, np.ndarray) and x.size == 1 and x.ndim <= 1
-    return float(x.item()) if is_number and not math.isnan(x.item()) else None
+    if not isinstance(x, np.ndarray) or x.size != 1 or x.ndim > 1:
+        return None
+    return None if math.isnan(x.item()) else float(x.item())
 
 
 def activation(steps: Callable[..., list[Step]]) -> Rule:
@@ -33,7 +36,7 @@ def named(kind: str) -> Rule:
 
 
 def binary(kind: str) -> Rule:
-    def rule(result: Result, other: Operand) -> Epilogue | None:
+    def rule(result: Result, other: _Input) -> Epilogue | None:
         if not result.dtype == other.dtype == np.float32 or not (result.is_first or kind in ("add", "multiply")):
             return None
         if (number := _number(other)) is not None:
@@ -44,7 +47,7 @@ def binary(kind: str) -> Rule:
     return rule
 
 
-def clip(result: Result, low: Operand | None = None, high: Operand | None = None) -> Epilogue | None:
+def clip(result: Result, low: _Input | None = None, high: _Input | None = None) -> Epilogue | None:
     if not result.is_first or any(each is not None and each.dtype != np.float32 for each in (result, low, high)):
         return None
     largest = float(np.finfo(np.float32).max)
@@ -56,7 +59,7 @@ def cast(result: Result, *, to: int, **_: object) -> Epilogue | None:
     return (Step("float"),) if to == onnx.TensorProto.FLOAT and result.dtype in (np.int32, np.float32) else None
 
 
-def _scale_and_zero(scale: Operand, zero_point: Operand) -> tuple[float, float] | None:
+def _scale_and_zero(scale: _Input, zero_point: _Input | None) -> tuple[float, float] | None:
     """The parameters of 8-bit codes, if they are constants for the whole tensor."""
     factor, zero = _number(scale), 0.0 if zero_point is None else _number(zero_point)
     return None if factor is None or zero is None or scale.dtype != np.float32 else (factor, zero)
@@ -67,7 +70,7 @@ def quantized(zero_point: float, dtype: np.dtype | type) -> Step:
 
 
 def quantize(
-    result: Result, scale: Operand, zero_point: Operand | None = None, *, output_dtype: int, precision: int, **_: object
+    result: Result, scale: _Input, zero_point: _Input | None = None, *, output_dtype: int, precision: int, **_: object
 ) -> Epilogue | None:
     dtype = np.uint8 if zero_point is None else zero_point.dtype
     suits = result.is_first and result.dtype == np.float32 and dtype in _BYTES and not (output_dtype or precision)
@@ -79,7 +82,7 @@ def quantize(
 
 
 def dequantize(
-    result: Result, scale: Operand, zero_point: Operand | None = None, *, output_dtype: int, **_: object
+    result: Result, scale: _Input, zero_point: _Input | None = None, *, output_dtype: int, **_: object
 ) -> Epilogue | None:
     suits = result.is_first and result.dtype in _BYTES and not output_dtype
     if not suits or (found := _scale_and_zero(scale, zero_point)) is None:
@@ -87,7 +90,7 @@ def dequantize(
     return Step("subtract", found[1:]), Step("multiply", found[:1])
 
 
-def add_codes(result: Result, codes: Operand, scale: Operand, zero_point: Operand) -> Epilogue | None:
+def add_codes(result: Result, codes: _Input, scale: _Input, zero_point: _Input) -> Epilogue | None:
     found = _scale_and_zero(scale, zero_point)
     if not result.is_first or result.dtype != np.float32 or found is None:
         return None
@@ -97,10 +100,10 @@ def add_codes(result: Result, codes: Operand, scale: Operand, zero_point: Operan
 
 def rescale(
     result: Result,
-    a_scale: Operand,
-    b_scale: Operand,
-    y_scale: Operand | None = None,
-    y_zero_point: Operand | None = None,
+    a_scale: Plain,
+    b_scale: _Input,
+    y_scale: _Input | None = None,
+    y_zero_point: _Input | None = None,
     *,
     alpha: float,
 ) -> Epilogue | None:
@@ -111,7 +114,7 @@ def rescale(
     return (Step("multiply", operand=alpha * trace.to_device(a_scale).reshape(()) * operand.astype(np.float32)),)
 
 
-def batch_norm(result: Result, *parameters: Operand, epsilon: float) -> Epilogue | None:
+def batch_norm(result: Result, *parameters: Plain, epsilon: float) -> Epilogue | None:
     channels = (result.pending.held[-1],)
     if (
         not result.is_first

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.extend import constant_power, divide, power, remainder, rounded, widened
+from jaxops.extend import constant_power, divide, power, raw, remainder, rounded, widened
 from onnx_bridge._graph.inputs import Frozen, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops import _steps
@@ -72,4 +72,4 @@ def raise_to(base: Array, exponent: Frozen[Weight]) -> Array:
         result = constant_power(widened(base), float(exponent.item()))
         if result is not None:
             return rounded(result).astype(base.dtype).reshape(jnp.broadcast_shapes(base.shape, exponent.shape))
-    return power(base, trace.to_device(exponent))
+    return power(base, trace.to_device(raw(exponent)))

@@ -3,8 +3,8 @@
 from jax import Array
 
 import jaxops
-from jaxops.extend import Epilogue, raw, require_static
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Value
+from jaxops.extend import Epilogue, Plain, raw, require_static
+from onnx_bridge._graph.inputs import Frozen, Tensor, Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._ops import _steps
@@ -29,7 +29,7 @@ def _layout(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     return layouts.channels_last()(inputs, attributes) if is_per_channel_map(trace.current().node) else None
 
 
-def _as_steps(result: Result, *parameters: Operand, epsilon: float, **_: object) -> Epilogue | None:
+def _as_steps(result: Result, *parameters: Plain, epsilon: float, **_: object) -> Epilogue | None:
     return _steps.batch_norm(result, *parameters, epsilon=epsilon) if is_per_channel_map(trace.current().node) else None
 
 

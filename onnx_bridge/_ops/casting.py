@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from jax import Array
 
-from jaxops.extend import convert, decode_float6, encode_float6, mapped, reinterpret, require_static
-from onnx_bridge._graph.inputs import Operand, Value
+from jaxops.extend import convert, decode_float6, encode_float6, mapped, raw, reinterpret, require_static
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import FLOAT6, Float6Array, numpy_dtype
@@ -15,32 +15,31 @@ from onnx_bridge._ops import _steps
 from onnx_bridge._ops._elementwise import ELEMENTWISE
 from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.evaluator import device_value
+from onnx_bridge._tracing.values import Operand
 
 
-def _converted(x: Operand, dtype: np.dtype, saturate: int, round_mode: str) -> Operand:
+def _converted(x: Operand | Float6Array, dtype: np.dtype, saturate: int, round_mode: str) -> Operand | Float6Array:
     """`x`, which may be padded or wait on a transpose, in another type."""
     if dtype.kind == "O":
         raise ValueError("strings cannot be made on the device")
-    if isinstance(x, layouts.Transposed):
-        if dtype not in FLOAT6:
-            return layouts.transposed(_converted(x.base, dtype, saturate, round_mode), x.permutation)
-        x = layouts.settled(x)
     if isinstance(x, Float6Array):
         x = decode_float6(x.codes, x.dtype)
     if dtype in FLOAT6:
-        require_static(x)
-        return Float6Array(encode_float6(x, dtype), dtype)
-    return mapped(functools.partial(convert, dtype=dtype, saturate=bool(saturate), round_mode=round_mode), x)
+        require_static(x := layouts.settled(x))
+        return Float6Array(encode_float6(raw(x), dtype), dtype)
+    base, permutation = layouts.as_it_lies(x)
+    function = functools.partial(convert, dtype=dtype, saturate=bool(saturate), round_mode=round_mode)
+    return layouts.transposed(mapped(function, base), permutation)
 
 
 @op("Cast", since=6, traits=Trait.CASTS, step=_steps.cast, layout=layouts.transparent)
-def cast(x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Operand:
+def cast(x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Operand | Float6Array:
     return _converted(x, numpy_dtype(to), saturate, round_mode)
 
 
 # As a container it gets its second input as that is, so a large constant is not uploaded for its type's sake.
 @op("CastLike", since=15, traits=Trait.CASTS, layout=layouts.transparent, container=True)
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Operand:
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Operand | Float6Array:
     return _converted(device_value(x), like.dtype, saturate, round_mode)
 
 

@@ -2,15 +2,18 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxops import concatenate
 from jaxops.extend import (
+    AnyArray,
+    Dim,
     Size,
     ancestors,
     control,
@@ -38,6 +41,8 @@ from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import SizeArray
 
 _State: TypeAlias = tuple[Array, list[Array], Array]
+_Attempt: TypeAlias = Callable[[], tuple[Value, ...]]
+_Branched: TypeAlias = tuple[list[Array], Array | None]  # the results and the fault
 _MOST_UNROLLED = 1024
 
 
@@ -49,7 +54,7 @@ class _Form:
     """The structure, types and sizes of some values, so that `lax` can carry them as plain arrays."""
 
     def __init__(self, values: Sequence[Value]) -> None:
-        self._structure: Any
+        self._structure: PyTreeDef
         leaves, self._structure = jax.tree.flatten(device_value(list(values)), is_whole)
         self.arrays = [raw(leaf) for leaf in leaves]
         self._types = [(leaf.shape, raw(leaf).shape, leaf.dtype) for leaf in leaves]
@@ -107,7 +112,7 @@ def _scalar(value: Value) -> Array:
     return raw(padded(raw(value), value.shape)).reshape(())
 
 
-def _compiled(attempt: Callable[[], Any], what: str, otherwise: Callable[[], Any] | None = None) -> Any:
+def _compiled(attempt: _Attempt, what: str, otherwise: _Attempt | None = None) -> tuple[Value, ...]:
     """Try `lax` control flow. If it cannot hold the node, a session leaves it to the host."""
     state = trace.current()
     node = state.node
@@ -132,8 +137,8 @@ def if_(condition: Value, *, then_branch: Graph, else_branch: Graph, values: Val
     forms: list[_Form] = []
     outer = set(state.sources)
 
-    def branch(graph: Graph) -> Callable[[Array], Any]:
-        def run(fault: Array) -> Any:
+    def branch(graph: Graph) -> Callable[[Array], _Branched]:
+        def run(fault: Array) -> _Branched:
             with state.scope(fault):
                 results = _run(graph, [], values)
                 _refuse_inner_sizes(results, outer)
@@ -187,7 +192,7 @@ class _Iteration:
             arrays = [forward_only(x, f"{state.node.origin} has no known trip count") for x in arrays]
         return (number, going, *self.carried.restore(arrays))
 
-    def scan(self, trips: Any, capacity: int, going: Value) -> tuple[Value, ...]:
+    def scan(self, trips: Dim | Array, capacity: int, going: Value) -> tuple[Value, ...]:
         """Run `capacity` iterations, skipping those after the loop has ended. Reverse mode works through this."""
         state = trace.current()
         if not self._obeys and not isinstance(trips, (Size, Array)):
@@ -195,7 +200,7 @@ class _Iteration:
             return (*self.carried.restore(arrays), *self._stacked(rows, trips))
         bound = trips if isinstance(trips, Array) else on_device(trips, int)
 
-        def step(each: Any, number: Array) -> Any:
+        def step(each: tuple[Array, _State], number: Array) -> tuple[tuple[Array, _State], list[Array]]:
             blank = [jnp.zeros(row.shape, row.dtype) for row in jax.eval_shape(self, each[1], number)[1]]
             active = each[1][0] & (number < bound)
             loop_state, rows = control.cond(active, self, lambda unchanged, _: (unchanged, blank), each[1], number)
@@ -208,11 +213,11 @@ class _Iteration:
             trips, _ = reserve(state.root(done + (going & (done < bound)), capacity, capacity, traced=True))
         return (*self.carried.restore(arrays), *self._stacked(rows, trips))
 
-    def _stacked(self, rows: Sequence[Array], trips: Any) -> list[Value]:
+    def _stacked(self, rows: Sequence[Array], trips: Dim) -> list[Value]:
         return [padded(x, (trips, *sizes)) for x, (sizes, _, _) in zip(rows, self.rows._types, strict=True)]
 
 
-def _stack(rows: list[Value]) -> Any:
+def _stack(rows: list[Value]) -> AnyArray:
     if all(isinstance(row, np.ndarray) for row in rows):  # they may yet become a shape
         return np.stack(rows)
     return concatenate([padded(raw(x)[None], (1, *x.shape)) for x in device_value(rows)], 0)
@@ -231,7 +236,7 @@ def loop(
     def attempt() -> tuple[Value, ...]:
         iteration = _Iteration(body, carried, values, obeys)
         if jax.export.is_symbolic_dim(trips):
-            return iteration.scan(trips, jax.core.max_dim(trips, 0), condition)
+            return iteration.scan(cast(int, trips), jax.core.max_dim(trips, 0), condition)
         if trips is not None and state.trips * hint(trips) <= limits.INLINE_TRIPS and given is None:
             count, capacity = reserve(maximum(trips, 0))
             outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)
@@ -275,7 +280,7 @@ def loop(
 @op("jaxops::LoopChunk", container=True, layout=layouts.transparent)
 def loop_chunk(
     start: Value, stop: Value, going: Value, *carried: Value, body: Graph, obeys: bool, values: Values
-) -> Any:
+) -> tuple[Value, ...]:
     """Some iterations of a Loop that the host drives."""
     iteration = _Iteration(body, carried, values, obeys)
     return _compiled(lambda: iteration.until(_scalar(start), _scalar(stop), going), "its carried values")

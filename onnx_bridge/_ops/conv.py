@@ -1,5 +1,7 @@
 """Convolution and its transpose. Their weights are prepared once, and their kernels wait for an epilogue."""
 
+from typing import cast
+
 import numpy as np
 from jax import Array
 
@@ -20,24 +22,25 @@ from jaxops.extend import (
     resolved,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Operand, Tensor, Weight
+from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import same_type
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
 from onnx_bridge._ops.structure import expand
 from onnx_bridge._tracing import layouts, pending, trace
-from onnx_bridge._tracing.pending import Launch, Pending
+from onnx_bridge._tracing.pending import Launch
+from onnx_bridge._tracing.values import Operand, Pending
 
 CHANNELS_LAST = layouts.channels_last(always=True)
 
 
-def images_of(x: Operand) -> Images:
+def images_of(x: Tensor | Pending) -> Images:
     return Images(x.shape, x.held if isinstance(x, Pending) else raw(x).shape, x.dtype)
 
 
 def layer(
     plan: ConvPlan,
-    x: Operand,
+    x: Tensor | Pending,
     prepared: object,
     bias: Epilogue,
     *,
@@ -51,9 +54,10 @@ def layer(
         filled = placement.input(pending.computed(x), 0 if zero_point is None else zero_point)
         x = padded(filled, (x.shape[0], *filled.shape[1:]))
     data: Array | Depthwise
-    before = x.compute if isinstance(x, Pending) else None
-    if isinstance(before, Launch) and can_fuse(before.kernel, before.problem, x.epilogue, kernel, problem):
-        data, sizes = Depthwise(before.x, before.prepared, x.epilogue, before.sizes, before.problem), None
+    before, steps = (x.compute, x.epilogue) if isinstance(x, Pending) else (None, ())
+    if isinstance(before, Launch) and can_fuse(before.kernel, before.problem, steps, kernel, problem):
+        data = Depthwise(cast(Array, before.x), cast(Array, before.prepared), steps, before.sizes, before.problem)
+        sizes = None
     else:
         data, sizes = raw(pending.computed(x)), pending.true_sizes(x)
     compute = Launch(kernel, problem, Codes(data, zero_point) if is_integer else data, prepared, sizes)  # type: ignore[arg-type]
@@ -64,7 +68,7 @@ def layer(
     return pending.launch(result, is_native=kernel.is_native)
 
 
-def _float_layer(plan: ConvPlan, x: Operand, w: Weight, bias: Tensor | None, kernel_shape: Ints) -> Operand:
+def _float_layer(plan: ConvPlan, x: Tensor | Pending, w: Weight, bias: Tensor | None, kernel_shape: Ints) -> Operand:
     same_type(x, w, bias)
     check_kernel_shape(kernel_shape, w.shape)
     check_bias(bias, plan.problem.out_channels)
@@ -73,7 +77,7 @@ def _float_layer(plan: ConvPlan, x: Operand, w: Weight, bias: Tensor | None, ker
 
 @op("Conv", takes_pending=True, layout=CHANNELS_LAST, heavy=True)
 def conv(
-    x: Operand,
+    x: Tensor | Pending,
     w: Weight,
     bias: Tensor | None = None,
     *,

@@ -3,7 +3,6 @@
 import dataclasses
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +66,7 @@ def differentiate(*points: Array, body: Graph, values: Values) -> tuple[Array, .
     for name in body.captures:
         require_static(layouts.settled(values[name]))
 
-    def total(arguments: tuple[Array, ...], fault: Array) -> tuple[Array, Any]:
+    def total(arguments: tuple[Array, ...], fault: Array) -> tuple[Array, Array | None]:
         with state.scope(fault):
             scope = ChainMap(dict(zip(body.inputs, arguments, strict=True)), values)
             evaluate(body.nodes, scope)

@@ -9,18 +9,16 @@ from jax import Array, lax
 import jaxops
 from jaxops.extend import elementwise, is_float
 from onnx_bridge._graph.inputs import Value
-from onnx_bridge._graph.registry import Declaration, op
+from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import ELEMENTWISE, require_bool, require_integer, same_type
 from onnx_bridge._tracing.evaluator import device_value
 from onnx_bridge._tracing.values import SizeArray
-
-_DISCRETE: Declaration = {**ELEMENTWISE, "differentiable": False}
 
 
 def _declare(
     kind: str, since: int, function: Callable[..., Array], check: Callable[[Array], None] | None = None
 ) -> None:
-    @op(kind, since=since, numbers_from_text=True, **_DISCRETE)
+    @op(kind, since=since, numbers_from_text=True, differentiable=False, **ELEMENTWISE)
     def adapter(a: Array, b: Array) -> Array:
         same_type(a, b)
         if check is not None:
@@ -41,19 +39,19 @@ _declare("BitwiseOr", 18, jnp.bitwise_or, require_integer)
 _declare("BitwiseXor", 18, jnp.bitwise_xor, require_integer)
 
 
-@op("Not", **_DISCRETE)
+@op("Not", differentiable=False, **ELEMENTWISE)
 def logical_not(x: Array) -> Array:
     require_bool(x)
     return ~x
 
 
-@op("BitwiseNot", since=18, **_DISCRETE)
+@op("BitwiseNot", since=18, differentiable=False, **ELEMENTWISE)
 def bitwise_not(x: Array) -> Array:
     require_integer(x)
     return ~x
 
 
-@op("BitShift", since=11, **_DISCRETE)
+@op("BitShift", since=11, differentiable=False, **ELEMENTWISE)
 def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     same_type(x, amount)
     require_integer(x)
@@ -62,12 +60,12 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-@op("IsNaN", since=9, **_DISCRETE)
+@op("IsNaN", since=9, differentiable=False, **ELEMENTWISE)
 def is_nan(x: Array) -> Array:
     return jaxops.isnan(x)
 
 
-@op("IsInf", since=10, **_DISCRETE)
+@op("IsInf", since=10, differentiable=False, **ELEMENTWISE)
 def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return jaxops.isinf(x, detect_negative=bool(detect_negative), detect_positive=bool(detect_positive))
 

@@ -19,16 +19,18 @@ from jaxops.extend import (
     raw,
     require_static,
     static_shape,
+    static_size,
     uses_own_kernels,
     widened,
     with_axis,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Operand, Tensor, Weight
+from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import require_float, require_integer, same_type
 from onnx_bridge._tracing import layouts, pending, trace
-from onnx_bridge._tracing.pending import Launch, Pending
+from onnx_bridge._tracing.pending import Launch
+from onnx_bridge._tracing.values import Operand, Pending
 
 
 def _is_a_weight(a: Tensor, b: Weight) -> bool:
@@ -130,7 +132,7 @@ def grouped(x: Tensor, weights: Weight, groups: Tensor, bias: Tensor | None = No
     require_integer(groups)
     experts = trace.prepare(_transpose, weights) if transB and weights.ndim > 1 else trace.to_device(weights)
     result = jaxops.grouped_matmul(x, experts, groups, bias)
-    chosen, count = fill(groups, 0), weights.shape[0]
+    chosen, count = fill(groups, 0), static_size(weights, 0)
     trace.require((chosen >= 0) & (chosen < count), chosen, "group {value} is not among the {limit} groups", count)
     return result
 

@@ -18,11 +18,11 @@ from jaxops.extend import (
     same_shape,
     widened_floats,
 )
-from onnx_bridge._graph.inputs import HostValue, Operand, Tensor
+from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
 from onnx_bridge._tracing import layouts, pending
-from onnx_bridge._tracing.pending import Pending
+from onnx_bridge._tracing.values import Operand, Pending
 
 
 def _trailing(x: Tensor, axis: int) -> range:
@@ -53,7 +53,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
     output_count: int,
-) -> Operand:
+) -> Operand | tuple[Tensor, ...]:
     axes = _trailing(x, axis)
     if output_count == 1 and (y := _by_rows(x, scale, bias, axes, epsilon, centred=True)) is not None:
         return y
@@ -61,11 +61,7 @@ def layer_normalization(
     if output_count == 1:
         return y
     mean, variance = jaxops.moments(x, axis=axes, keepdims=True)
-    return (
-        y,
-        mean.astype(device_dtype(stash_type)),
-        _inverse_root(variance, epsilon, stash_type),
-    )
+    return y, mean.astype(device_dtype(stash_type)), _inverse_root(variance, epsilon, stash_type)
 
 
 @op("RMSNormalization", since=23)
@@ -73,7 +69,7 @@ def layer_normalization(
 @op("com.microsoft::SimplifiedLayerNormalization")
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, output_count: int
-) -> Operand:
+) -> Operand | tuple[Tensor, ...]:
     axes = _trailing(x, axis)
     is_plain = output_count == 1 and x.dtype == scale.dtype
     if is_plain and (y := _by_rows(x, scale, None, axes, epsilon, centred=False)) is not None:

@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jaxops
 from jaxops.extend import Window, on_device, raw, valid
 from onnx_bridge._graph.inputs import Sizes, Tensor
 from onnx_bridge._graph.registry import op
-from onnx_bridge._ops._windows import Ints, window_options
+from onnx_bridge._ops._windows import Ints, WindowOptions, window_options
 from onnx_bridge._tracing import layouts, trace
 from onnx_bridge._tracing.resolve import listed
 
 _AS_IT_LIES = layouts.channels_last()
 
 
+class _Options(WindowOptions):
+    ceil_mode: bool
+    oversized: bool
+    channels_last: bool
+
+
 def _options(
     auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int, channels_last: bool
-) -> dict[str, Any]:
+) -> _Options:
     """ONNX Runtime gives an oversized window a place, and exported models rely on that."""
     window = window_options(auto_pad, pads, strides, dilations)
     return {**window, "ceil_mode": bool(ceil_mode), "oversized": True, "channels_last": channels_last}

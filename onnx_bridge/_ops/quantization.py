@@ -13,11 +13,12 @@ from jaxops.extend import (
     require_static,
     same_shape,
 )
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Value
+from onnx_bridge._graph.inputs import Frozen, Tensor, Value
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._graph.types import FLOAT6, Float6Array, device_dtype, numpy_dtype
 from onnx_bridge._ops import _steps
 from onnx_bridge._tracing import layouts
+from onnx_bridge._tracing.values import Operand, Transposed
 
 
 def _numbers(x: Tensor | Float6Array) -> Tensor:
@@ -33,7 +34,7 @@ def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     x, *parameters = inputs
     types = [each.dtype for each in parameters if each is not None]
     types += [numpy_dtype(code) for code in [attributes.get("output_dtype")] if code]
-    if not isinstance(x, layouts.Transposed) or attributes.get("block_size") or any(each in FLOAT6 for each in types):
+    if not isinstance(x, Transposed) or attributes.get("block_size") or any(each in FLOAT6 for each in types):
         return None
     if all(map(_is_single, parameters)):
         return [x.base, *parameters], attributes, x.permutation
@@ -100,7 +101,7 @@ def add_codes(x: Array, codes: Array, scale: Frozen[Array], zero_point: Array) -
 
 @op("DynamicQuantizeLinear", since=11, layout=layouts.transparent, differentiable=False)
 def dynamic_quantize_linear(x: Operand) -> tuple[Operand, Array, Array]:
-    base, permutation = (x.base, x.permutation) if isinstance(x, layouts.Transposed) else (x, range(x.ndim))
+    base, permutation = layouts.as_it_lies(x)
     # A gradient would reach the two extreme elements alone, and can be 0 / 0.
     codes, scale, zero_point = jaxops.dynamic_quantize(same_shape(lax.stop_gradient, base))
     return layouts.transposed(codes, permutation), scale, zero_point

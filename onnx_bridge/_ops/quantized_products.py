@@ -24,15 +24,17 @@ from jaxops.extend import (
     rescale,
     spread,
     static_shape,
+    static_size,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops import _steps
 from onnx_bridge._ops._windows import Ints, WindowOptions, check_kernel_shape, window_options
 from onnx_bridge._ops.conv import CHANNELS_LAST, images_of, layer
 from onnx_bridge._tracing import pending, trace
-from onnx_bridge._tracing.pending import Launch, Pending
+from onnx_bridge._tracing.pending import Launch
+from onnx_bridge._tracing.values import Operand, Pending
 
 Stored = TypeVar("Stored", bound=Plain)
 
@@ -69,8 +71,8 @@ def qlinear_matmul(
     is_integer = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (a, b))
     matrices = Matrices.of(a, b if is_integer else trace.to_device(b), [a_scale, a_zero_point], [b_scale, b_zero_point])
     scales = (
-        per_line(raw(a_scale), raw(matrices.a).shape, -2, "a_scale"),
-        per_line(raw(b_scale), raw(matrices.b).shape, -1, "b_scale"),
+        jnp.asarray(per_line(raw(a_scale), raw(matrices.a).shape, -2, "a_scale")),
+        jnp.asarray(per_line(raw(b_scale), raw(matrices.b).shape, -1, "b_scale")),
         _single(y_scale, "y_scale"),
     )
     zero_point = _single(y_zero_point, "y_zero_point")
@@ -98,7 +100,7 @@ def _single(parameter: Stored | Padded, name: str) -> Stored | Array:
 
 
 def _convolved(
-    x: Operand,
+    x: Tensor | Pending,
     w: Weight,
     x_zero_point: Tensor | None,
     w_zero_point: Weight | None,
@@ -115,7 +117,7 @@ def _convolved(
 
 @op("ConvInteger", since=10, takes_pending=True, layout=CHANNELS_LAST, heavy=True, differentiable=False)
 def conv_integer(
-    x: Operand,
+    x: Tensor | Pending,
     w: Weight,
     x_zero_point: Tensor | None = None,
     w_zero_point: Weight | None = None,
@@ -134,7 +136,7 @@ def conv_integer(
 
 @op("QLinearConv", since=10, takes_pending=True, layout=CHANNELS_LAST, heavy=True, differentiable=False)
 def qlinear_conv(
-    x: Operand,
+    x: Tensor | Pending,
     x_scale: Frozen[Tensor],
     x_zero_point: Tensor,
     w: Weight,
@@ -157,7 +159,7 @@ def qlinear_conv(
 
     def per_channel(parameter: Tensor, name: str) -> Array:
         require_static(parameter)
-        return spread(raw(parameter), sums.shape[-1:], 0, None, name)
+        return spread(raw(parameter), (static_size(w, 0),), 0, None, name)
 
     scales = (_single(x_scale, "x_scale"), per_channel(w_scale, "w_scale"), _single(y_scale, "y_scale"))
     zero_point, offsets = _single(y_zero_point, "y_zero_point"), None if bias is None else per_channel(bias, "the bias")

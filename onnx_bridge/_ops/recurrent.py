@@ -1,7 +1,6 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax import Array
 
@@ -33,7 +32,7 @@ def rnn(
     functions = activations_by_direction(activations, ["Tanh"], activation_alpha, activation_beta, direction)
 
     def cell(
-        at: int, data: Tensor, weights: Sequence[Array], hidden: Tensor | None, **order: Any
+        at: int, data: Tensor, weights: Sequence[Array], hidden: Tensor | None, **order: object
     ) -> tuple[Tensor, ...]:
         return jaxops.rnn(data, *weights, initial_hidden=hidden, activation=functions[at][0], clip=clip, **order)
 
@@ -62,7 +61,7 @@ def gru(
     functions = activations_by_direction(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, direction)
 
     def cell(
-        at: int, data: Tensor, weights: Sequence[Array], hidden: Tensor | None, **options: Any
+        at: int, data: Tensor, weights: Sequence[Array], hidden: Tensor | None, **options: object
     ) -> tuple[Tensor, ...]:
         options.update(activations=functions[at], clip=clip, linear_before_reset=bool(linear_before_reset))
         return jaxops.gru(data, *weights, initial_hidden=hidden, **options)
@@ -107,7 +106,7 @@ def lstm(
     )
 
     def cell(
-        at: int, data: Tensor, weights: Sequence[Array], *states: Tensor | None, **options: Any
+        at: int, data: Tensor, weights: Sequence[Array], *states: Tensor | None, **options: object
     ) -> tuple[Tensor, ...]:
         options.update(activations=functions[at], clip=clip, couple_gates=bool(input_forget))
         options.update(peepholes=None if p is None else trace.to_device(p)[at])

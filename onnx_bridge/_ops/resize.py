@@ -7,13 +7,13 @@ from jaxops.extend import check_choice, normalize_axes, raw, require_static
 from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Value, Weight
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, op, rewrite
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.resolve import listed
+from onnx_bridge._tracing.values import Transposed
 
 
 def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
     x = inputs[0]
-    if not isinstance(x, layouts.Transposed):
+    if not isinstance(x, Transposed):
         return None
     axes = tuple(x.permutation[axis] for axis in normalize_axes(attributes.get("axes") or range(x.ndim), x.ndim))
     return [x.base, *inputs[1:]], {**attributes, "axes": axes}, x.permutation

@@ -21,12 +21,11 @@ from jaxops.extend import (
 )
 from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import Declaration, op, rewrite
+from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import device_dtype
 from onnx_bridge._ops._elementwise import require_float
 from onnx_bridge._tracing import trace
 
-_RANDOM: Declaration = {"random": True, "differentiable": False}
 _FLOAT = onnx.TensorProto.FLOAT
 
 
@@ -48,7 +47,7 @@ def _template(shape: tuple[int, ...]) -> Array:
     return jnp.zeros(shape, np.float32)
 
 
-@op("RandomNormalLike", **_RANDOM)
+@op("RandomNormalLike", random=True, differentiable=False)
 def normal_like(
     x: Tensor, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
@@ -56,7 +55,7 @@ def normal_like(
     return padded((_draw(jax.random.normal, x, kind, seed) * scale + mean).astype(kind), x.shape)
 
 
-@op("RandomUniformLike", **_RANDOM)
+@op("RandomUniformLike", random=True, differentiable=False)
 def uniform_like(
     x: Tensor, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
@@ -67,28 +66,28 @@ def uniform_like(
     return padded(samples, x.shape)
 
 
-@op("RandomNormal", padding=aware, **_RANDOM)
+@op("RandomNormal", padding=aware, random=True, differentiable=False)
 def normal(
     *, shape: tuple[int, ...], dtype: int = _FLOAT, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return normal_like(_template(shape), dtype=dtype, mean=mean, scale=scale, seed=seed)
 
 
-@op("RandomUniform", padding=aware, **_RANDOM)
+@op("RandomUniform", padding=aware, random=True, differentiable=False)
 def uniform(
     *, shape: tuple[int, ...], dtype: int = _FLOAT, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return uniform_like(_template(shape), dtype=dtype, low=low, high=high, seed=seed)
 
 
-@op("Bernoulli", since=15, **_RANDOM)
+@op("Bernoulli", since=15, random=True, differentiable=False)
 def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     require_float(x)
     hits = _draw(jax.random.uniform, x, x.dtype, seed) < widened(raw(x))
     return padded(hits.astype(x.dtype if dtype is None else device_dtype(dtype)), x.shape)
 
 
-@op("Multinomial", since=7, **_RANDOM)
+@op("Multinomial", since=7, random=True, differentiable=False)
 def multinomial(
     x: Tensor, *, dtype: int = onnx.TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:

@@ -1,7 +1,7 @@
 """Operators on strings, which run on the host."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -27,7 +27,18 @@ def ragged(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str) -
     return result.reshape(*shape, result.shape[1])
 
 
-def compile_pattern(pattern: str, *, longest: bool = False) -> Any:
+class _Match(Protocol):
+    def span(self) -> tuple[int, int]: ...
+
+
+class Pattern(Protocol):
+    """What is used of RE2's compiled expressions, which have no stubs."""
+
+    def fullmatch(self, text: str) -> _Match | None: ...
+    def search(self, text: bytes, pos: int) -> _Match | None: ...
+
+
+def compile_pattern(pattern: str, *, longest: bool = False) -> Pattern:
     """An RE2 expression. Python's own differ in syntax, in their character classes and in which match wins."""
     import re2  # few models need it, so the others do not wait for it to load
 
@@ -60,7 +71,7 @@ def regex_full_match(b: Builder, x: str, *, pattern: str) -> str:
 
 
 @op("jaxops::MatchPattern", on_host=True, differentiable=False)
-def match_pattern(x: HostArray, *, pattern: Any) -> HostArray:
+def match_pattern(x: HostArray, *, pattern: Pattern) -> HostArray:
     return np.array([pattern.fullmatch(text) is not None for text in strings_of(x)], bool).reshape(x.shape)
 
 

@@ -1,11 +1,13 @@
 """Operators that read shapes or rearrange elements."""
 
 import math
+from typing import TypedDict
 
 import numpy as np
 
 import jaxops
 from jaxops.extend import (
+    Rule,
     aware,
     broadcast_with,
     equal,
@@ -16,18 +18,25 @@ from jaxops.extend import (
     reshaped,
     squeezed,
 )
-from onnx_bridge._graph.inputs import HostValue, Operand, Sizes, Tensor, Value
+from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor, Value
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import Declaration, op, rewrite
+from onnx_bridge._graph.registry import LayoutRule, op, rewrite
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops._elementwise import same_type
 from onnx_bridge._tracing import layouts, resolve
 from onnx_bridge._tracing.evaluator import device_value
 from onnx_bridge._tracing.resolve import listed
-from onnx_bridge._tracing.values import SizeArray, size_array
+from onnx_bridge._tracing.values import Operand, SizeArray, Transposed, size_array
 
-UNTOUCHED: Declaration = {"container": True, "layout": layouts.transparent, "padding": aware}
+
+class _Untouched(TypedDict):
+    container: bool
+    layout: LayoutRule
+    padding: Rule
+
+
+UNTOUCHED: _Untouched = {"container": True, "layout": layouts.transparent, "padding": aware}
 
 
 @op("Identity", **UNTOUCHED)
@@ -68,9 +77,9 @@ def move_axis(x: Operand, *, source: int, destination: int) -> Operand:
 @op("Reshape", layout=layouts.transparent)
 def reshape_to(x: Operand, shape: Sizes, *, allowzero: int = 0) -> Operand:
     sizes = reshaped(x.shape, listed(shape), allowzero)
-    channels_last = isinstance(x, layouts.Transposed) and x.permutation == layouts.from_channels_last(x.ndim)
     if (
-        channels_last
+        isinstance(x, Transposed)
+        and x.permutation == layouts.from_channels_last(x.ndim)
         and len(sizes) > 2
         and all(hint(a) == hint(b) and equal(a, b) for a, b in zip(sizes, x.shape[:2], strict=False))
     ):

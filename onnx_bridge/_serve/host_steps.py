@@ -3,7 +3,7 @@
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,24 @@ from onnx_bridge._compile.interrupts import Interruptible
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan, subgraph_facts
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Builder, Graph, Node, never_exits
 from onnx_bridge._graph.traits import Trait
-from onnx_bridge._graph.types import numpy_dtype
+from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._tracing.evaluator import store_results
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.resolve import joined_operands, sequence_sizes
 from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import to_numpy
 
+if TYPE_CHECKING:
+    from onnx_bridge._serve.program import Program
+
+_ProgramType: TypeAlias = Callable[[Graph, Environment, Facts], "Program"]
 _CHUNK_SECONDS = 0.05  # how long a compiled loop runs before the host looks for an interruption
 
 
-def host_step(plan: HostPlan, environment: Environment, program_type: Callable[..., Any]) -> "HostStep":
+def host_step(plan: HostPlan, environment: Environment, program_type: _ProgramType) -> "HostStep":
     """The step for `plan`. It runs any subgraphs as programs of `program_type`."""
     special = {Trait.BRANCHES: HostIf, Trait.LOOPS: HostLoop, Trait.CASTS: TextCast}
     special |= {Trait.SPLITS: HostSplit, Trait.JOINS: HostJoin}
@@ -39,15 +44,15 @@ def host_step(plan: HostPlan, environment: Environment, program_type: Callable[.
 class HostStep:
     """A node whose adapter runs on the host."""
 
-    def __init__(self, plan: HostPlan, environment: Environment, program_type: Callable[..., Any]) -> None:
+    def __init__(self, plan: HostPlan, environment: Environment, program_type: _ProgramType) -> None:
         self.plan, self._environment, self._program_type = plan, environment, program_type
-        self.programs: dict[str, Any] = {}
+        self.programs: dict[str, Program] = {}
         self._prepare(plan.node)
 
     def _prepare(self, node: Node) -> None:
         pass
 
-    def run(self, values: dict[str, Any], call: Call) -> None:
+    def run(self, values: dict[str, Value], call: Call) -> None:
         node, scope = self.plan.node, ChainMap(values, self._environment.model.constants)
         try:
             store_results(
@@ -61,18 +66,18 @@ class HostStep:
             cause = "out of memory. " * is_out_of_memory(error)
             raise ExecutionError(f"{node.origin}: {cause}{error}".strip()) from error
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         op = node.op
         wanted = [op.on_host or op.input_name(at) in op.host_inputs for at in range(len(inputs))]
         return op.function(
             *(to_numpy(x) if host else x for x, host in zip(inputs, wanted, strict=True)), **node.attributes
         )
 
-    def _subprogram(self, label: str, graph: Graph, facts: Facts) -> Callable[..., list[Any]]:
+    def _subprogram(self, label: str, graph: Graph, facts: Facts) -> Callable[..., list[Value]]:
         program = self.programs[label] = self._program_type(graph, self._environment, facts)
         captures = [name for name in graph.captures if name not in self._environment.model.constants]
 
-        def run(inputs: Sequence[Any], scope: Mapping[str, Any], call: Call) -> list[Any]:
+        def run(inputs: Sequence[Value], scope: Mapping[str, Value], call: Call) -> list[Value]:
             outer = {name: scope[name] for name in captures}
             return program.run(outer | dict(zip(graph.inputs, inputs, strict=True)), call)
 
@@ -89,7 +94,7 @@ class TextStep(HostStep):
         builder.nodes.append(Node(node.op, inputs, outputs, node.attributes, node.origin))
         self._numeric = self._subprogram("coded", Graph([*filter(None, inputs)], outputs, builder.nodes), Facts())
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         inputs = to_numpy(inputs)
         if (results := run_on_host(node, inputs, 2**31)) is not NotImplemented:
             return results
@@ -97,12 +102,12 @@ class TextStep(HostStep):
         texts = [x for each in inputs for x in (each if isinstance(each, list) else [each]) if x.dtype == object]
         alphabet = np.array(sorted({""}.union(*(x.flat for x in texts))), object)  # "" is ONNX's zero for strings
 
-        def code(x: Any) -> Any:
+        def code(x: Value) -> Value:
             if isinstance(x, list):
                 return list(map(code, x))
             return np.asarray(np.searchsorted(alphabet, x)) if x.dtype == object else x
 
-        def decode(x: Any) -> Any:
+        def decode(x: Value) -> Value:
             return list(map(decode, x)) if isinstance(x, list) else alphabet[x.ravel()].reshape(x.shape)
 
         results = to_numpy(self._numeric(code(inputs), scope, call))
@@ -112,7 +117,7 @@ class TextStep(HostStep):
 class TextCast(HostStep):
     """A Cast from or to strings."""
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         x = to_numpy(inputs[0])
         dtype = numpy_dtype(node.attributes["to"]) if "to" in node.attributes else np.dtype(inputs[1].dtype)
         if x.dtype == dtype:
@@ -139,17 +144,17 @@ def _text_to_integer(text: str) -> int:
 class HostSplit(HostStep):
     """A SplitToSequence that only moves memory. A stage would compile again for each number of pieces."""
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         x, split = to_numpy([*inputs, None][:2])
         axis = normalize_axis(node.attributes.get("axis", 0), x.ndim)
-        parts = np.split(x, np.cumsum(sequence_sizes(x.shape[axis], split), dtype=int), axis)[:-1]
+        parts = np.split(x, np.array(sequence_sizes(x.shape[axis], split), int).cumsum(), axis)[:-1]
         return parts if split is not None or node.attributes.get("keepdims", 1) else [p.squeeze(axis) for p in parts]
 
 
 class HostJoin(HostStep):
     """A ConcatFromSequence, on the host for the same reason."""
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         if not inputs[0]:
             raise ValueError("the sequence is empty")
         pieces, axis = to_numpy(inputs[0]), node.attributes["axis"]
@@ -163,7 +168,7 @@ class HostIf(HostStep):
         labels = ("else_branch", "then_branch")
         self._branches = [self._subprogram(label, node.attributes[label], self.plan.facts) for label in labels]
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         return tuple(self._branches[bool(to_numpy(inputs[0]).item())]([], scope, call))
 
 
@@ -184,18 +189,18 @@ class HostLoop(HostStep):
             if isinstance(Plan(self._environment.model, graph, facts, {}).steps[0], StagePlan):
                 self._chunks = self._subprogram("compiled iterations", graph, facts)
 
-    def _compute(self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call) -> Any:
+    def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
         with Interruptible(after=_CHUNK_SECONDS) as interrupts:
             return self._iterate(node, inputs, scope, call, interrupts)
 
     def _iterate(
-        self, node: Node, inputs: list[Any], scope: Mapping[str, Any], call: Call, interrupts: Interruptible
-    ) -> tuple[Any, ...]:
+        self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call, interrupts: Interruptible
+    ) -> tuple[Value, ...]:
         limit, condition, *carried = [*inputs, None, None][: max(len(inputs), 2)]
         trips = np.iinfo(np.int64).max if limit is None else to_numpy(limit).item()
         going = condition is None or bool(to_numpy(condition).item())
         body: Graph = node.attributes["body"]
-        collected: list[list[Any]] = [[] for _ in body.outputs[1 + len(carried) :]]
+        collected: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
         done, chunk = 0, 16
         while going and done < trips:
             call.check_running()
@@ -224,7 +229,7 @@ class HostLoop(HostStep):
         ]
         return (*carried, *stacks)
 
-    def _no_rows(self, node: Node, position: int) -> Any:
+    def _no_rows(self, node: Node, position: int) -> HostArray:
         """A scan output after no iteration, for which only the file can give a type and a shape."""
         row = next(iter(node.attributes["body"].output_types[position + 1 :]), None)
         declared = [each for each in (row, self._environment.model.types.get(node.outputs[position])) if each]

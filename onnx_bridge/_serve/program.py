@@ -12,8 +12,8 @@ from onnx_bridge._compile.fingerprints import described, digest
 from onnx_bridge._compile.lowering import node_name
 from onnx_bridge._compile.memory import Largest
 from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan
-from onnx_bridge._compile.values import Value
 from onnx_bridge._graph.errors import ExecutionError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Node
 from onnx_bridge._serve.host_steps import HostStep, host_step
 from onnx_bridge._serve.stage import Stage

@@ -26,8 +26,9 @@ from onnx_bridge._compile.fingerprints import described, digest
 from onnx_bridge._compile.interrupts import Interruptible, call_interruptibly
 from onnx_bridge._compile.lowering import Draft, is_heavy, lower
 from onnx_bridge._compile.planner import StagePlan
-from onnx_bridge._compile.values import Value, start_fetching
+from onnx_bridge._compile.values import start_fetching
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.background import Job, log
 from onnx_bridge._serve.policy import History

@@ -28,7 +28,7 @@ from onnx_bridge._graph.types import Float6Array, HostArray
 from onnx_bridge._tracing import layouts, pending, trace
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.trace import NeedsCut
-from onnx_bridge._tracing.values import SizeArray, size_array
+from onnx_bridge._tracing.values import SizeArray, Transposed, size_array
 
 Values = MutableMapping[str, Value]
 _MOST_TRACED_SIZES = 16
@@ -122,7 +122,7 @@ def _apply(node: Node, inputs: list[Value], values: Values) -> Value:
     permutation, preferred = None, False
     if op.layout is not layouts.transparent:
         if op.layout is not None and (plan := op.layout(inputs, attributes)) is not None:
-            preferred = op.heavy or any(isinstance(x, layouts.Transposed) and x.preferred for x in inputs)
+            preferred = op.heavy or any(isinstance(x, Transposed) and x.preferred for x in inputs)
             inputs, attributes, permutation = plan
         inputs = [layouts.settled(value) for value in inputs]
     results = _call(node, inputs, attributes)

@@ -63,12 +63,12 @@ def _slice(
         window[axis] = (
             slice(picked.start, None if picked.stop < 0 else picked.stop, picked.step) if picked else slice(0)
         )
-    return x[(*window, ...)]
+    return x[tuple(window)] if window else x
 
 
 def _split(
     x: HostArray, split: HostArray | None = None, *, axis: int = 0, num_outputs: int = 0, output_count: int
-) -> Result:
+) -> tuple[HostArray, ...]:
     sizes = split_sizes(x.shape[axis], listed(split), output_count)
     return tuple(np.split(x, np.array(sizes[:-1], int).cumsum(), axis))
 
@@ -78,7 +78,7 @@ def _concat(*xs: HostArray, axis: int = 1) -> HostArray:
 
 
 # These only move elements, so they serve any type. The number says how many leading inputs hold the elements.
-_MOVERS: dict[str, tuple[Callable[..., Result], int | None]] = {
+_MOVERS: dict[str, tuple[Callable[..., HostArray | tuple[HostArray, ...]], int | None]] = {
     "Concat": (_concat, None),
     "Expand": (lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, listed(shape))), 1),
     "Flatten": (lambda x, *, axis=1: x.reshape(resolve.flattened(x.shape, axis)), 1),

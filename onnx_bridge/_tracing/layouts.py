@@ -4,61 +4,51 @@ A layout rule is called as `rule(inputs, attributes)`. It returns None to have t
 writes them, or else the inputs and attributes for the node as the data lies, and the results' permutation.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from typing import TypeVar, cast, overload
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxops.extend import Dim, move_channels, normalize_axes, normalize_axis, padded, raw
-from onnx_bridge._graph.inputs import Operand, Value
+from jaxops.extend import move_channels, normalize_axes, normalize_axis, padded, raw
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, LayoutRule
 from onnx_bridge._tracing import trace
-from onnx_bridge._tracing.values import SizeArray
+from onnx_bridge._tracing.values import Operand, SizeArray, Transposed
 
+T = TypeVar("T")
 Permutation = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Transposed:
-    """Stands for `transpose(base, permutation)`, where `base` is a plain or a padded array."""
-
-    base: Operand
-    permutation: Permutation
-    preferred: bool = False  # whether an operator chose this layout, as opposed to the graph transposing
-
-    @property
-    def shape(self) -> tuple[Dim, ...]:
-        return tuple(self.base.shape[axis] for axis in self.permutation)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.permutation)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.base.dtype
 
 
 def transposed(x: Operand, permutation: Sequence[int], *, preferred: bool = False) -> Operand:
     """`x` transposed, without moving anything yet."""
     if isinstance(x, Transposed):
-        x, permutation = x.base, [x.permutation[axis] for axis in permutation]
+        permutation, x = [x.permutation[axis] for axis in permutation], x.base
     return x if list(permutation) == list(range(x.ndim)) else Transposed(x, tuple(permutation), preferred)
 
 
-def settled(x: Operand) -> Operand:
-    """`x` with any waiting transpose carried out."""
+@overload
+def settled(x: Operand) -> Tensor: ...  # type: ignore[overload-overlap]
+@overload
+def settled(x: T) -> T: ...
+def settled(x: object) -> object:
+    """`x` with any waiting transpose carried out. Its kernel must not be pending."""
     if not isinstance(x, Transposed):
         return x
-    data = raw(x.base)
+    data = cast(Array, raw(x.base))
     if x.preferred and x.permutation == from_channels_last(x.ndim):
         return padded(move_channels(data, last=False), x.shape)
     return padded(jnp.transpose(data, x.permutation), x.shape)
 
 
-def base_of(x: Operand, permutation: Permutation) -> Operand:
+def as_it_lies(x: Operand) -> tuple[Tensor, Sequence[int]]:
+    """The array that `x` is a transpose of, and that permutation."""
+    return (settled(x.base), x.permutation) if isinstance(x, Transposed) else (settled(x), range(x.ndim))
+
+
+def base_of(x: Value, permutation: Permutation) -> Tensor:
     """The array of which `x`, broadcast to the permutation's rank, is that transpose."""
     if x is None or x.ndim == 0:
         return x

@@ -7,7 +7,7 @@ result stays `Pending` and that node adds to its epilogue. A step rule is called
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Generic, TypeVar
 
 import jax.numpy as jnp
@@ -21,25 +21,21 @@ from jaxops.extend import (
     Blocks,
     Conv,
     Dense,
-    Dim,
     Epilogue,
     Kernel,
     Size,
     equal,
-    integer_result_type,
     on_device,
     operator,
     padded,
     raw,
     resolved,
-    result_type,
 )
-from onnx_bridge._graph.inputs import Operand, Tensor, Value
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._tracing import layouts, trace
-from onnx_bridge._tracing.layouts import Transposed
-from onnx_bridge._tracing.values import SizeArray
+from onnx_bridge._tracing.values import Operand, Pending, SizeArray, Transposed
 
 P = TypeVar("P", Conv, Dense, Blocks)
 
@@ -65,28 +61,6 @@ def _apply(
     return kernel.apply(x, prepared, epilogue, sizes, problem)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pending:
-    """Stands for `compute(epilogue)`, which has the shape `held`. `sums` is its type without an epilogue."""
-
-    compute: Callable[[Epilogue], Array]
-    held: tuple[int, ...]
-    shape: tuple[Dim, ...]
-    sums: np.dtype
-    epilogue: Epilogue = ()
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return integer_result_type(self.epilogue) if self.sums == np.int32 else result_type(self.sums, self.epilogue)
-
-    def then(self, steps: Epilogue) -> "Pending":
-        return dataclasses.replace(self, epilogue=(*self.epilogue, *steps))
-
-
 def launch(result: Pending, *, is_native: bool = True) -> Operand:
     """An adapter's result. It waits only if that saves work: XLA fuses what follows its own kernels by itself."""
     # Under to_jax, each node must first make its padding harmless to gradients.
@@ -94,14 +68,14 @@ def launch(result: Pending, *, is_native: bool = True) -> Operand:
     return result if is_native and may_be_padded and result.sums in (np.float32, np.int32) else computed(result)
 
 
-def has_true_sizes(x: Tensor) -> bool:
+def has_true_sizes(x: Operand) -> bool:
     """Whether a kernel can be told to skip the padding of `x`."""
     # Under to_jax, padding reaches the caller, so it must hold what was computed and not what lay in memory.
     is_padded = any(isinstance(resolved(size), Size) for size in x.shape[:-1])
     return is_padded and x.ndim - 1 <= MOST_SIZES and trace.current().can_cut
 
 
-def true_sizes(x: Tensor) -> Array | None:
+def true_sizes(x: Operand) -> Array | None:
     """The sizes of all axes of `x` but the last, if a kernel can use them."""
     return jnp.stack(list(map(on_device, x.shape[:-1]))) if has_true_sizes(x) else None
 
@@ -111,7 +85,7 @@ def _pending_in(value: Value) -> Pending | None:
     return base if isinstance(base, Pending) else None
 
 
-def _with_base(value: Value, base: Operand) -> Operand:
+def _with_base(value: Value, base: Tensor | Pending) -> Operand:
     return dataclasses.replace(value, base=base) if isinstance(value, Transposed) else base
 
 
@@ -183,7 +157,7 @@ class Result:
         if all(isinstance(size, int) for size in shape):
             vector = tuple(held[-1] if axis == self.channel_axis else 1 for axis in range(len(shape)))
             if shape in ((1,) * len(shape), vector):
-                values = trace.to_device(layouts.settled(computed(other)))
+                values = raw(trace.to_device(layouts.settled(computed(other))))
                 return values.reshape(() if values.size == 1 else -1)
         pairs = list(zip(shape, self.value.shape, strict=True))
         if len(shape) < 2 or any(getattr(size, "traced", False) for pair in pairs for size in pair):

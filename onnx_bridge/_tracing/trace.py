@@ -22,7 +22,7 @@ from jaxops.extend import (
     index_range,
 )
 from onnx_bridge._graph.errors import IndexOutOfRangeError, InputError
-from onnx_bridge._graph.inputs import Tensor, Value
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.weights import Weights
@@ -61,7 +61,7 @@ class Trace(SizeTrace):
     )
     observer: Callable[[Node, tuple[Value, ...]], None] | None = None  # sees each node's inputs before it runs
     match_types: Callable[[Node, Sequence[Value]], tuple[Value, ...]] | None = None  # may convert each node's inputs
-    donated: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # the inputs that results may overwrite
+    donated: Mapping[str, Value] = dataclasses.field(default_factory=dict)  # the inputs that results may overwrite
 
     def __post_init__(self) -> None:
         super().__init__(self.per_octave)

@@ -1,16 +1,17 @@
-"""Values on the host: tensors with run-time sizes in them, and copies of the device's."""
+"""The forms that a tensor can take in a trace, besides a plain or a padded array."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops import Padded
-from jaxops.extend import Number, resolved
-from onnx_bridge._graph.inputs import Value
+from jaxops.extend import Dim, Epilogue, Number, integer_result_type, resolved, result_type
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.types import Float6Array, HostArray
 
 
@@ -30,6 +31,50 @@ class SizeArray:
         return self.items.ndim
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pending:
+    """Stands for `compute(epilogue)`, which has the shape `held`. `sums` is its type without an epilogue."""
+
+    compute: Callable[[Epilogue], Array]
+    held: tuple[int, ...]
+    shape: tuple[Dim, ...]
+    sums: np.dtype
+    epilogue: Epilogue = ()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return integer_result_type(self.epilogue) if self.sums == np.int32 else result_type(self.sums, self.epilogue)
+
+    def then(self, steps: Epilogue) -> "Pending":
+        return dataclasses.replace(self, epilogue=(*self.epilogue, *steps))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transposed:
+    """Stands for `transpose(base, permutation)`, where `base` is a plain, padded or pending array."""
+
+    base: "Tensor | Pending"
+    permutation: tuple[int, ...]
+    preferred: bool = False  # whether an operator chose this layout, as opposed to the graph transposing
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return tuple(self.base.shape[axis] for axis in self.permutation)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.permutation)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+
+Operand: TypeAlias = Tensor | Transposed | Pending
 HostTensor: TypeAlias = HostArray | SizeArray
 
 

@@ -17,10 +17,11 @@ from onnx_bridge._api.compat.dlpack import shared
 from onnx_bridge._compile.placement import find_device
 from onnx_bridge._compile.values import handed_over, to_owned_numpy
 from onnx_bridge._graph.errors import ExecutionError, InputError, UnsupportedError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import FLOAT6, HostArray, numpy_dtype
 
 
-def _dtype(element_type: Any) -> np.dtype:
+def _dtype(element_type: DTypeLike | int | None) -> np.dtype:
     return numpy_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
 
 
@@ -31,7 +32,7 @@ class OrtValue:
     _exclusive = False  # whether its memory was made for it alone
     _pinned = False  # whether the address of its memory has been given out
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Value) -> None:
         self._value = value
 
     @classmethod
@@ -55,7 +56,7 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls, shape: Sequence[int], element_type: DTypeLike | int, device_type: str = "cpu", device_id: int = 0
     ) -> "OrtValue":
         return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
 
@@ -69,14 +70,14 @@ class OrtValue:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.array(self.numpy(), dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         self._exclusive = False
         return unwrapped(self).__dlpack__(**options)
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self._value.__dlpack_device__()
 
-    def numpy(self) -> Any:
+    def numpy(self) -> Value:
         """On the CPU, a view of this value. From another device, a copy."""
         self._move_to_numpy()
         return self._value if isinstance(self._value, np.ndarray) else to_owned_numpy(unwrapped(self))
@@ -154,7 +155,7 @@ class OrtValue:
         self._exclusive = isinstance(data, np.ndarray)
 
 
-def unwrapped(value: Any) -> Any:
+def unwrapped(value: Value) -> Value:
     if not isinstance(value, OrtValue):
         return value
     if value._exclusive and isinstance(value._value, jax.Array) and value._value.is_deleted():
@@ -162,7 +163,7 @@ def unwrapped(value: Any) -> Any:
     return value._value
 
 
-def _at_address(device_type: str, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
+def _at_address(device_type: str, element_type: DTypeLike | int | None, shape: Sequence[int], address: int) -> OrtValue:
     if device_type != "cpu":
         raise UnsupportedError("JAX cannot adopt a raw device pointer; bind OrtValue.from_dlpack(tensor) instead")
     dtype = _dtype(element_type)
@@ -188,7 +189,13 @@ class IOBinding:
         self._inputs[name] = ortvalue
 
     def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
     ) -> None:
         self._inputs[name] = _at_address(device_type, element_type, shape, buffer_ptr)
 
@@ -205,7 +212,7 @@ class IOBinding:
         name: str,
         device_type: str = "cpu",
         device_id: int = 0,
-        element_type: Any = None,
+        element_type: DTypeLike | int | None = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
@@ -218,7 +225,7 @@ class IOBinding:
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results)
 
-    def copy_outputs_to_cpu(self) -> list[Any]:
+    def copy_outputs_to_cpu(self) -> list[Value]:
         return [to_owned_numpy(unwrapped(value)) for value in self._results]
 
     def clear_binding_inputs(self) -> None:
@@ -234,7 +241,7 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         jax.block_until_ready(list(map(unwrapped, self._results)))
 
-    def _run(self, run_on_device: Callable[..., list[Any]], run_options: Any) -> None:
+    def _run(self, run_on_device: Callable[..., list[Value]], run_options: object) -> None:
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
         uses = Counter(self._inputs.values())

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class SessionOptions(_Logged):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _dimensions: dict[str, int] = dataclasses.field(default_factory=dict, init=False, repr=False)
-    _initializers: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, HostArray] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _denotations: dict[str, int] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _external_values: dict[str, HostArray] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _external_files: dict[str, memoryview] = dataclasses.field(default_factory=dict, init=False, repr=False)
@@ -140,8 +140,8 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def _without_effect(name: str) -> Any:
-    def accept(*args: Any, **kwargs: Any) -> None:
+def _without_effect(name: str) -> Callable[..., None]:
+    def accept(*args: object, **kwargs: object) -> None:
         """Accepted for ONNX Runtime's sake. The bridge has no log, telemetry, thread pool or DLLs of its own."""
 
     accept.__name__ = accept.__qualname__ = name

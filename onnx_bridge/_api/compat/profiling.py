@@ -5,9 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -15,6 +13,7 @@ from jaxops.extend import atomic_write, is_whole, raw
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.planner import Facts
 from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._serve.program import Program
 
 _MOST_EVENTS = 1_000_000
@@ -54,7 +53,7 @@ class ProfiledProgram(Program):
         super().__init__(model.graph, environment, Facts.declared(model, model.graph.inputs))
         self._profile = profile
 
-    def run(self, inputs: Mapping[str, Any], call: Call) -> list[Any]:
+    def run(self, inputs: Feed, call: Call) -> list[Value]:
         started = time.perf_counter()
         results = super().run(inputs, call)
         if self._profile.recording:

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from onnx_bridge._compile.placement import devices_of, find_device
 from onnx_bridge._graph.errors import InputError
 
@@ -28,7 +30,7 @@ def get_device() -> str:
     return find_device().platform.upper()
 
 
-def providers_of(device: Any) -> list[str]:
+def providers_of(device: jax.Device) -> list[str]:
     return list(dict.fromkeys([_OWN_NAMES[device.platform], _OWN_NAMES["cpu"]]))
 
 

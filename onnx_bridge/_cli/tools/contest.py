@@ -6,7 +6,7 @@ import multiprocessing
 import re
 import time
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,13 @@ from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._cli.tools.machine import device_name
 from onnx_bridge._cli.tools.networks import in_torch
-from onnx_bridge._cli.tools.oracle import difference, has_onnxruntime, onnxruntime_session
+from onnx_bridge._cli.tools.options import Options
+from onnx_bridge._cli.tools.oracle import Runs, difference, has_onnxruntime, onnxruntime_session
 from onnx_bridge._cli.tools.results import OURS, PEER, TORCH_COMPILE, Result
 from onnx_bridge._cli.tools.timing import interleaved
 from onnx_bridge._cli.tools.tolerance import tolerance_for
 from onnx_bridge._compile.placement import devices_of, find_device
+from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._loading.files import read_model
 
 _STATUS = Path("/proc/self/status")
@@ -39,7 +41,7 @@ class Contestant:
             return asked
         return "tf32" if self.runtime == PEER and self.device.startswith("gpu") and asked != "float32" else "float32"
 
-    def load(self, model: Path | bytes, options: Mapping[str, Any]) -> Any:
+    def load(self, model: Path | bytes, options: Options) -> Runs:
         """Something with a session's `run`. PyTorch takes only the models of `networks`."""
         platform, _, number = self.device.partition(":")
         if self.runtime == OURS:
@@ -82,9 +84,9 @@ def contestants(devices: Sequence[str] | None) -> list[Contestant]:
 def measure(
     workload: str,
     model: Path | bytes,
-    feed: Mapping[str, Any],
+    feed: Feed,
     entrants: Sequence[Contestant],
-    options: Mapping[str, Any],
+    options: Options,
     *,
     rounds: int,
     memory: bool,
@@ -92,7 +94,7 @@ def measure(
 ) -> list[Result]:
     """A result for each entrant. One whose answer differs from the first entrant's is not timed."""
     results, calls = {}, {}
-    expected: list[Any] | None = None
+    expected: list[Value] | None = None
     allowed = tolerance_for(read_model(model).proto, options.get("precision", "float32"), tolerance)
     for entrant in entrants:
         result = results[entrant] = Result(
@@ -122,9 +124,7 @@ def measure(
     return list(results.values())
 
 
-def _peak_memory(
-    entrant: Contestant, model: Path | bytes, feed: Mapping[str, Any], options: Mapping[str, Any]
-) -> int | None:
+def _peak_memory(entrant: Contestant, model: Path | bytes, feed: Feed, options: Options) -> int | None:
     if not entrant.device.startswith("cpu"):
         stats = find_device(entrant.device).memory_stats() if entrant.runtime == OURS else None
         return (stats or {}).get("peak_bytes_in_use")
@@ -135,9 +135,7 @@ def _peak_memory(
 
 
 @uninstalled()
-def _growth_in_own_process(
-    entrant: Contestant, model: Path | bytes, feed: Mapping[str, Any], options: Mapping[str, Any]
-) -> int:
+def _growth_in_own_process(entrant: Contestant, model: Path | bytes, feed: Feed, options: Options) -> int:
     """How far resident memory rises above a runtime's fixed cost, through loading and two runs."""
 
     def resident(field: str) -> int:

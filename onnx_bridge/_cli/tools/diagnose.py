@@ -1,9 +1,8 @@
 """Tracing a wrong or non-finite value to its node. A node inside an If or a Loop is reported as that If or Loop."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,9 @@ import numpy as np
 import onnx
 
 from onnx_bridge._api.session import InferenceSession
+from onnx_bridge._cli.tools.options import OptionsWithDevice
 from onnx_bridge._cli.tools.oracle import Oracle, difference, inline_data
+from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._loading.files import read_model
 from onnx_bridge._loading.structure import node_name, reads, sorted_nodes
 
@@ -24,8 +25,8 @@ def _named(node: onnx.NodeProto) -> str:
 
 
 def _every_value(
-    path: Path, feed: Mapping[str, Any], options: Mapping[str, Any]
-) -> tuple[dict[str, onnx.NodeProto], dict[str, Any]]:
+    path: Path, feed: Feed, options: OptionsWithDevice
+) -> tuple[dict[str, onnx.NodeProto], dict[str, Value]]:
     """The node and the value of each result in the main graph, by name and in order."""
     nodes = [node for node in sorted_nodes(read_model(path).proto.graph.node) if node.op_type != "Constant"]
     makers = {name: node for node in nodes for name in node.output if name}
@@ -34,7 +35,7 @@ def _every_value(
 
 
 def first_difference(
-    path: Path, feed: Mapping[str, Any], options: Mapping[str, Any], oracle: Oracle, tolerance: float
+    path: Path, feed: Feed, options: OptionsWithDevice, oracle: Oracle, tolerance: float
 ) -> str | None:
     """The first node that differs even when it gets the oracle's inputs, by more than a tie or one code."""
     makers, ours = _every_value(path, feed, options)
@@ -55,8 +56,8 @@ def first_difference(
 
 
 def _by_themselves(
-    path: Path, nodes: Sequence[onnx.NodeProto], known: Mapping[str, Any], options: Mapping[str, Any]
-) -> dict[str, Any]:
+    path: Path, nodes: Sequence[onnx.NodeProto], known: Feed, options: OptionsWithDevice
+) -> dict[str, Value]:
     """The results of the nodes that read only tensors, each computed from the values in `known`."""
     inline_data(proto := read_model(path).proto, path)
     others = {name for name, value in known.items() if not isinstance(value, np.ndarray)}
@@ -75,7 +76,7 @@ def _by_themselves(
     return dict(zip(results, InferenceSession(proto, **options).run(None, feed) if results else [], strict=True))
 
 
-def _excuse(node: onnx.NodeProto, name: str, ours: Any, known: Mapping[str, Any], tolerance: float) -> str | None:
+def _excuse(node: onnx.NodeProto, name: str, ours: Value, known: Feed, tolerance: float) -> str | None:
     theirs = known[name]
     if not isinstance(ours, np.ndarray) or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return None
@@ -93,7 +94,7 @@ def _excuse(node: onnx.NodeProto, name: str, ours: Any, known: Mapping[str, Any]
     return f"At {_named(node)}, a tie is broken in another way." if difference(*picked).share <= tolerance else None
 
 
-def first_non_finite(path: Path, feed: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
+def first_non_finite(path: Path, feed: Feed, options: OptionsWithDevice) -> list[str]:
     """Where the first infinity and the first NaN appear. Masks hold infinities on purpose, so both are told."""
     found: dict[str, str] = {}
     makers, values = _every_value(path, feed, options)

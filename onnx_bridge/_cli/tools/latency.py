@@ -15,8 +15,9 @@ from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._api.imported import Imported
 from onnx_bridge._api.samples import open_dimensions, sample_inputs
 from onnx_bridge._cli.tools.contest import Contestant
+from onnx_bridge._cli.tools.options import Options
 from onnx_bridge._cli.tools.results import OURS, PEER, Result
-from onnx_bridge._compile.values import Value
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.files import read_model
 
@@ -29,9 +30,7 @@ class Waits(NamedTuple):
     calls: list[float]  # those after the first
 
 
-def add_latency(
-    results: Sequence[Result], model: Path, feed: Mapping[str, Value], options: Mapping[str, object]
-) -> None:
+def add_latency(results: Sequence[Result], model: Path, feed: Mapping[str, Value], options: Options) -> None:
     """Fill in each result's latencies. jaxops starts twice: with an empty cache, and with what that start has left."""
     types = Imported(read_model(model)).inputs
     for result in results:
@@ -61,7 +60,7 @@ def in_new_process(
     entrant: Contestant,
     model: Path,
     feed: Mapping[str, Value],
-    options: Mapping[str, object],
+    options: Options,
     stream: Sequence[Mapping[str, int]],
     cache: str,
 ) -> Waits | None:
@@ -75,7 +74,7 @@ def _serve(
     entrant: Contestant,
     model: Path,
     feed: Mapping[str, Value],
-    options: Mapping[str, object],
+    options: Options,
     stream: Sequence[Mapping[str, int]],
     cache: str,
 ) -> Waits | None:

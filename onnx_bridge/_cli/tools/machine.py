@@ -6,14 +6,14 @@ import importlib.metadata
 import platform
 import re
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import jax
 
 from jaxops.extend import core_count, describe_kernels
 
 
-def device_name(device: Any) -> str:
+def device_name(device: jax.Device) -> str:
     if device.platform != "cpu":
         return device.device_kind
     name = platform.processor() or platform.machine()
@@ -22,7 +22,15 @@ def device_name(device: Any) -> str:
     return f"{name}, {core_count()} cores"
 
 
-def describe_machine() -> dict[str, Any]:
+class Machine(TypedDict):
+    date: str
+    system: str
+    hardware: list[str]
+    versions: dict[str, str]
+    kernels: str
+
+
+def describe_machine() -> Machine:
     versions = {"python": platform.python_version()}
     for package in ("jaxops", "jax", "jaxlib", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "torch", "libtpu"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

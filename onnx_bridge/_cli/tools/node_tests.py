@@ -5,7 +5,6 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from onnx_bridge import backend
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
 
 # These record one particular stream of random numbers, or expect digits that their own graph rounds away.
@@ -88,7 +88,7 @@ def failure(case: TestCase, device: str) -> str | None:
     return None
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Value:
     """A case's value, which may be a nested sequence, in NumPy arrays."""
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
@@ -97,7 +97,7 @@ def plain(value: Any) -> Any:
     return None if value is None else np.asarray(value)
 
 
-def _assert_matches(actual: Any, expected: Any, case: TestCase) -> None:
+def _assert_matches(actual: Value, expected: Value, case: TestCase) -> None:
     if expected is None:
         np.testing.assert_equal(actual, None)
     elif isinstance(expected, list):

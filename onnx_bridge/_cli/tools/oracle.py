@@ -3,9 +3,9 @@
 import dataclasses
 import importlib.util
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +14,16 @@ import onnx
 from jaxops.extend import core_count
 from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._graph.errors import UnsupportedError
+from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._loading.files import read_model
 from onnx_bridge._loading.structure import all_tensors
 from onnx_bridge._loading.tensors import decode_tensor
+
+
+class Runs(Protocol):
+    """A session of any runtime."""
+
+    def run(self, names: Sequence[str] | None, feed: Feed, /) -> list[Value]: ...
 
 
 @uninstalled()
@@ -27,7 +34,7 @@ def has_onnxruntime() -> bool:
 @uninstalled()
 def onnxruntime_session(
     model: Path | bytes, *, optimise: bool, provider: str | tuple[str, dict[str, int]] = "CPUExecutionProvider"
-) -> Any:
+) -> Runs:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -52,7 +59,7 @@ class Oracle:
         self._path = path
         self.name = "ONNX Runtime" if has_onnxruntime() else "onnx.reference"
 
-    def run(self, feed: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Any]:
+    def run(self, feed: Feed, names: Sequence[str] | None = None) -> list[Value]:
         """The outputs, or else the values in `names`."""
         proto = read_model(self._path).proto
         declared = {value.name for value in proto.graph.output}
@@ -64,7 +71,7 @@ class Oracle:
                 f"{self.name} cannot run '{self._path}': {' '.join(str(error).split())[:400]}"
             ) from None
 
-    def _load(self, proto: onnx.ModelProto, unchanged: bool) -> Callable[..., Any]:
+    def _load(self, proto: onnx.ModelProto, unchanged: bool) -> Callable[..., list[Value]]:
         external = list(filter(onnx.external_data_helper.uses_external_data, all_tensors(proto)))
         if has_onnxruntime() and unchanged and sum(math.prod(tensor.dims) for tensor in external) > 2**28:
             return onnxruntime_session(self._path, optimise=False).run  # too large to pass as bytes
@@ -73,7 +80,7 @@ class Oracle:
             return onnxruntime_session(proto.SerializeToString(), optimise=False).run
         from onnx.reference import ReferenceEvaluator
 
-        return ReferenceEvaluator(proto).run
+        return cast(Callable[..., list[Value]], ReferenceEvaluator(proto).run)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +95,7 @@ class Difference:
 _EQUAL = Difference(0.0, "equal")
 
 
-def difference(actual: Any, expected: Any, *, has_codes: bool = False) -> Difference:
+def difference(actual: Value, expected: Value, *, has_codes: bool = False) -> Difference:
     """With `has_codes`, 8-bit integers are quantised numbers. Other integers must be equal."""
     if actual is None or expected is None:
         return _EQUAL if actual is expected else Difference(math.inf, "only one side has a value")

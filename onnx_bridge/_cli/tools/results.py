@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxops.extend import atomic_write
+from onnx_bridge._cli.tools.machine import Machine
 from onnx_bridge._graph.errors import InputError
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ class Result:
 class Run:
     """The results of one command on one machine. Only these are compared as ratios."""
 
-    machine: dict[str, Any]
+    machine: Machine
     settings: dict[str, Any]
     results: list[Result]
 

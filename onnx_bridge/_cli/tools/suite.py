@@ -1,6 +1,6 @@
 """The operator suite: one-node models at sizes that real models use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,12 @@ def _aligned(value: HostArray) -> HostArray:
 
 
 def _workload(
-    name: str, op_type: str, fed: list[Any], stored: list[Any] | None = None, outputs: int = 1, **attributes: Any
+    name: str,
+    op_type: str,
+    fed: Sequence[HostArray],
+    stored: Sequence[object] | None = None,
+    outputs: int = 1,
+    **attributes: Any,
 ) -> Workload:
     feed = {f"x{at}": _aligned(value) for at, value in enumerate(fed)}
     weights = [numpy_helper.from_array(np.asarray(value), f"w{at}") for at, value in enumerate(stored or ())]

@@ -13,8 +13,8 @@ from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.lowering import Request, lower
 from onnx_bridge._compile.placement import Placement
-from onnx_bridge._compile.values import Value
 from onnx_bridge._graph.errors import BridgeError, InputError, UnsupportedError
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.program import main_program
 

@@ -1,7 +1,6 @@
 """Showing names that come from files."""
 
 from collections.abc import Sequence
-from typing import Any
 
 
 def printable(text: str) -> str:
@@ -9,5 +8,5 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
-def shape_text(shape: Sequence[Any] | None) -> str:
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
     return "any" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

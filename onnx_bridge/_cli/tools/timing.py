@@ -3,10 +3,11 @@
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+Name = TypeVar("Name")
 _SETTLE_SECONDS = 0.1  # lets the last contestant's spinning threads fall asleep
 
 
@@ -20,10 +21,10 @@ class Timing:
 
 
 def interleaved(
-    calls: Mapping[Any, Callable[[], Any]], *, rounds: int, burst: float, settle: bool = True
-) -> dict[Any, Timing]:
+    calls: Mapping[Name, Callable[[], object]], *, rounds: int, burst: float, settle: bool = True
+) -> dict[Name, Timing]:
     """Time each call in turn for `burst` seconds, `rounds` times over. A call must wait for its device."""
-    samples: dict[Any, list[float]] = {name: [] for name in calls}
+    samples: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS * settle)

@@ -16,17 +16,18 @@ from onnx_bridge._cli.tools.timing import interleaved
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.values import to_device_array
 from onnx_bridge._graph.errors import BridgeError
+from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._graph.nodes import Builder, Graph, Model, Node
+from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.program import main_program
-from onnx_bridge._tracing.layouts import Transposed
-from onnx_bridge._tracing.values import to_numpy
+from onnx_bridge._tracing.values import Transposed, to_numpy
 
 _TOLERANCE = {"float32": 1e-3}
 _REDUCED_TOLERANCE = 3e-2
 _WORTHWHILE = 0.95  # a candidate must beat the built-in rule by more than the noise
 
 
-def workload_key(kind: str, params: Mapping[str, Any]) -> str:
+def workload_key(kind: str, params: Mapping[str, object]) -> str:
     return json.dumps([kind, params], sort_keys=True)
 
 
@@ -36,14 +37,14 @@ class Trial:
 
     workload: jaxops.Workload
     model: Model
-    feed: Mapping[str, Any]
+    feed: Feed
 
 
-def find_trials(session: InferenceSession, feed: Mapping[str, Any]) -> dict[str, Trial]:
+def find_trials(session: InferenceSession, feed: Feed) -> dict[str, Trial]:
     """The workloads that have a choice when the model runs on `feed`, those of the whole model last."""
     trials: dict[str, Trial] = {}
     whole = session._environment.model
-    seen: list[Any] = []
+    seen: list[tuple[Node, Sequence[Value]]] = []
 
     def note(workload: jaxops.Workload) -> None:
         if len(workload.candidates) > 1 and (key := workload_key(workload.kind, workload.params)) not in trials:
@@ -57,7 +58,7 @@ def find_trials(session: InferenceSession, feed: Mapping[str, Any]) -> dict[str,
     return dict(sorted(trials.items(), key=lambda item: item[1].model is whole))
 
 
-def _alone(node: Node, inputs: Sequence[Any]) -> tuple[Model, dict[str, Any]] | None:
+def _alone(node: Node, inputs: Sequence[Value]) -> tuple[Model, dict[str, HostArray]] | None:
     """A model of just this node, with its weights, and with random inputs that lie as they did in the whole."""
     model = Model(Graph([], [], []), names={*node.inputs, *node.outputs})
     builder, feed, rng = Builder(model, node.origin, model.graph.nodes), {}, np.random.default_rng(0)
@@ -80,12 +81,12 @@ def _alone(node: Node, inputs: Sequence[Any]) -> tuple[Model, dict[str, Any]] | 
     return model, feed
 
 
-def _runner(environment: Environment, feed: Mapping[str, Any]) -> Callable[[], list[Any]]:
+def _runner(environment: Environment, feed: Feed) -> Callable[[], list[Value]]:
     program, placement = main_program(environment), environment.placement
     with jax.enable_x64(True):
         inputs = {name: to_device_array(x, placement) for name, x in feed.items()}
 
-    def run() -> list[Any]:
+    def run() -> list[Value]:
         with jax.enable_x64(True):
             return jax.block_until_ready(program.run(inputs, Call()))
 

@@ -23,7 +23,7 @@ from jaxops.extend import (
     widened_floats,
     with_unit_axes,
 )
-from onnx_bridge._graph.inputs import Tensor
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.nodes import Model, Node
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops.attention.heads import permuted, with_rank
@@ -41,7 +41,7 @@ class Original:
         self._constants = {name: model.constants[name] for name in read if name in model.constants}
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        values: dict[str, Any] = {**self._constants, **dict(zip(self._inputs, operands, strict=True))}
+        values: dict[str, Value] = {**self._constants, **dict(zip(self._inputs, operands, strict=True))}
         evaluate(self._nodes, values)
         return values[self._nodes[-1].outputs[0]]
 

@@ -1,7 +1,5 @@
 """Attention and MultiHeadAttention, as ONNX Runtime's transformer optimiser writes them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +20,7 @@ from jaxops.extend import (
     replace,
     require_static,
     static_shape,
+    static_size,
     window,
     with_bias,
     with_unit_axes,
@@ -64,9 +63,10 @@ def _attend(
     mask: Tensor | None,
     bias: Tensor | None,
     filter_value: float,
-    *,
+    scale: float,
     causal: bool,
-    **options: Any,
+    *,
+    keeps_scores: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """A hidden key is given a penalty, not removed, so a fully masked row is an average as in ONNX Runtime."""
     penalty: Tensor | None = None
@@ -80,7 +80,7 @@ def _attend(
         penalty = where(hidden, np.finfo(np.float32).min, np.float32(0) if penalty is None else penalty)
     if penalty is not None:
         bias = penalty if bias is None else _sum(penalty, bias)
-    y, scores = attend(query, key, value, bias=bias, **options)
+    y, scores = attend(query, key, value, bias=bias, scale=scale or None, keep="masked" if keeps_scores else None)
     return merge_heads(y), scores
 
 
@@ -102,8 +102,7 @@ def _with_cache(
 def _of_their_beams(caches: list[Tensor], origins: Tensor, cached: Dim) -> list[Tensor]:
     """In a beam search, each of the `cached` tokens is read from the beam that `origins` says it came from."""
     require_rank(origins, "cache_indirection", 3)
-    require_static(origins, [1])
-    beams, (samples, _, held, _) = origins.shape[1], raw(caches[0]).shape
+    beams, (samples, _, held, _) = static_size(origins, 1), raw(caches[0]).shape
     if not equal(origins.shape[0] * beams, caches[0].shape[0]) or origins.shape[2] < cached:
         raise ValueError(f"cache_indirection must be [batch, beams, at least {cached} tokens], got {origins.shape}")
     given = refit(fill(origins, 0).reshape(-1, raw(origins).shape[2]), (samples, held))
@@ -160,8 +159,9 @@ def attention(
     key, value, cached, presents = _with_cache(
         key, value, past_key, past_value, past_sequence_length if past_present_share_buffer else None
     )
-    options: dict[str, Any] = {"scale": scale or None, "causal": bool(unidirectional)}
-    y, _ = _attend(query, key, value, cached, mask_index, attention_bias, mask_filter_value, **options)
+    y, _ = _attend(
+        query, key, value, cached, mask_index, attention_bias, mask_filter_value, scale, bool(unidirectional)
+    )
     return (y,) if output_count == 1 else (y, concatenate([with_unit_axes(each, 0) for each in presents], 0))
 
 
@@ -211,10 +211,6 @@ def multi_head_attention(
     key, value, cached, presents = _with_cache(key, value, past_key, past_value, past_sequence_length)
     if cache_indirection is not None and past_key is not None:
         key, value = _of_their_beams([key, value], cache_indirection, cached)
-    options: dict[str, Any] = {
-        "scale": scale or None,
-        "causal": bool(unidirectional),
-        "keep": "masked" if output_count > 3 else None,
-    }
-    y, scores = _attend(query, key, value, cached, key_padding_mask, attention_bias, mask_filter_value, **options)
+    masks = (key_padding_mask, attention_bias, mask_filter_value)
+    y, scores = _attend(query, key, value, cached, *masks, scale, bool(unidirectional), keeps_scores=output_count > 3)
     return y, *presents, scores

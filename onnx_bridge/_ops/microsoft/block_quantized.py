@@ -1,7 +1,7 @@
 """Float operators whose weights are quantised in blocks."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +26,12 @@ from jaxops.extend import (
     static_size,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Frozen, Operand, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._tracing import pending, trace
-from onnx_bridge._tracing.pending import Launch, Pending
+from onnx_bridge._tracing.pending import Launch
+from onnx_bridge._tracing.values import Operand, Pending
 
 _INT8_ACCURACY = 4
 
@@ -47,7 +48,7 @@ def _times_weights(
     expand: Callable[..., Array],
     stored: list[Weight | None],
     sizes: tuple[int, int],
-    options: dict[str, Any],
+    options: Mapping[str, object],
     epilogue: Epilogue = (),
     **facts: bool,
 ) -> Operand:

@@ -1,17 +1,15 @@
 """The layers that ONNX Runtime's optimiser writes into diffusion models, which it runs on a GPU only."""
 
-from typing import Any
-
 from jaxops.extend import with_unit_axes
-from onnx_bridge._graph.inputs import Operand
-from onnx_bridge._graph.nodes import Builder
+from onnx_bridge._graph.nodes import Attribute, Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._ops.microsoft.channels_last import CONV_ATTRIBUTES, only_attributes, spatial
 from onnx_bridge._tracing import layouts
+from onnx_bridge._tracing.values import Operand
 
 
 @rewrite("com.microsoft::NhwcConv")
-def conv(b: Builder, x: str, w: str, bias: str = "", **attributes: Any) -> str:
+def conv(b: Builder, x: str, w: str, bias: str = "", **attributes: Attribute) -> str:
     """The kernel has its input channels last too."""
     only_attributes(attributes, CONV_ATTRIBUTES)
     kernel = b.add("jaxops::MoveAxis", w, source=-1, destination=1)
@@ -25,8 +23,8 @@ def group_norm(
     only_attributes(layout, ["channels_last"])
     if activation not in (0, 1):
         raise NotImplementedError(f"activation={activation} is not supported")
-    options: dict[str, Any] = {"channels_last": 1, **layout, "num_groups": groups, "epsilon": epsilon}
-    y = spatial(b, "GroupNormalization", x, gamma, beta, **options)
+    last = layout.get("channels_last", 1)
+    y = spatial(b, "GroupNormalization", x, gamma, beta, channels_last=last, num_groups=groups, epsilon=epsilon)
     return b.add("Swish", y) if activation else y
 
 

@@ -1,17 +1,16 @@
 """Operators on codes that are defined as: dequantise, the standard operator, quantise."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from onnx import TensorProto
 
-from onnx_bridge._graph.inputs import Operand
-from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import find_operator, op, require_inputs, rewrite
+from onnx_bridge._graph.nodes import Attribute, Builder
+from onnx_bridge._graph.registry import Attributes, find_operator, op, require_inputs, rewrite
 from onnx_bridge._ops.microsoft.channels_last import CONV_ATTRIBUTES, only_attributes, spatial
 from onnx_bridge._tracing import layouts
+from onnx_bridge._tracing.values import Operand
 
 _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
@@ -77,7 +76,15 @@ def leaky_relu(
 
 @rewrite("com.microsoft::QLinearSoftmax", differentiable=False)
 def softmax(
-    b: Builder, x: str, x_scale: str, x_zero: str = "", scale: str = "", zero: str = "", *, axis: int = -1, **rest: Any
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str = "",
+    scale: str = "",
+    zero: str = "",
+    *,
+    axis: int = -1,
+    **rest: int,
 ) -> str:
     require_inputs(y_scale=scale)
     only_attributes(rest, ["opset"])
@@ -104,7 +111,7 @@ def reduce_mean(
     return _coded(b, y, scale, zero, x)
 
 
-def _overhang_as_pads(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _overhang_as_pads(attributes: Attributes) -> Attributes:
     """Unlike AveragePool, QLinearAveragePool also counts what `ceil_mode` lets a window reach beyond the pads."""
     kernel = attributes["kernel_shape"]
     rank = len(kernel)
@@ -180,6 +187,6 @@ def conv(
 
 
 @rewrite("com.microsoft::NhwcMaxPool", differentiable=False)
-def nhwc_max_pool(b: Builder, x: str, *, kernel_shape: tuple[int, ...], **attributes: Any) -> str:
+def nhwc_max_pool(b: Builder, x: str, *, kernel_shape: tuple[int, ...], **attributes: Attribute) -> str:
     only_attributes(attributes, ["auto_pad", "ceil_mode", "dilations", "pads", "strides"])
     return spatial(b, "MaxPool", x, channels_last=1, kernel_shape=kernel_shape, **attributes)

@@ -1,7 +1,7 @@
 """Whole layers with 8-bit weights, run as the float layers on the numbers that the codes stand for."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -112,7 +112,7 @@ def rounding_lstm(
     initial_c: Tensor | None,
     p: Weight | None,
     *,
-    activations: tuple[Any, Any, Any],
+    activations: tuple[tuple[str, ...], tuple[float, ...], tuple[float, ...]],
     direction: str,
     hidden_size: int | None,
     clip: float | None,
@@ -126,16 +126,18 @@ def rounding_lstm(
     if lengths is None:  # rows of padding then have length 0, which keeps them out of the range
         lengths = padded(jnp.full(raw(x).shape[1], on_device(x.shape[0])), x.shape[1:2])
 
-    def cell(at: int, x: Any, weights: Sequence[Array], hidden: Any, state: Any, **order: Any) -> Any:
-        def plain(data: Array, *, initial_hidden: Any, initial_cell: Any, **order: Any) -> Any:
-            return run(at, data, weights, initial_hidden, initial_cell, **order)
+    def cell(
+        at: int, x: Tensor, weights: Sequence[Array], *states: Tensor | None, lengths: Tensor | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        layer = functools.partial(run, at, weights)
+        return over_time(layer, x, initial_hidden=states[0], initial_cell=states[1], lengths=lengths, reverse=reverse)
 
-        return over_time(plain, x, initial_hidden=hidden, initial_cell=state, **order)
-
-    def run(at: int, data: Array, weights: Sequence[Array], *initial: Any, lengths: Array, reverse: bool) -> Any:
-        options: dict[str, Any] = {"activations": functions[at], "clip": clip, "couple_gates": couple_gates}
-        options["peepholes"] = None if p is None else trace.to_device(p)[at]
-
+    def run(
+        at: int, weights: Sequence[Array], data: Array, *, lengths: Array, reverse: bool, **states: Array | None
+    ) -> tuple[Array, ...]:
+        initial = states["initial_hidden"], states["initial_cell"]
+        options: dict[str, object] = {"activations": functions[at], "clip": clip, "couple_gates": couple_gates}
+        options["peepholes"] = None if p is None else raw(trace.to_device(p))[at]
         times, ends = jnp.arange(len(data))[:, None, None], lengths[None, :, None]
 
         def ordered(sequence: Array) -> Array:

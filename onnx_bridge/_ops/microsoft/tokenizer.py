@@ -2,19 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import HostArray
-from onnx_bridge._ops.strings import TEXT, compile_pattern, ragged, strings_of
+from onnx_bridge._ops.strings import TEXT, Pattern, compile_pattern, ragged, strings_of
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
-def _matches(pattern: Any, shortest: int, text: str) -> list[str]:
+def _matches(pattern: Pattern, shortest: int, text: str) -> list[str]:
     # RE2 searches UTF-8, and its wrapper would encode a str again for every search.
     data, tokens, start = text.encode(), [], 0
     while start < len(data) and (match := pattern.search(data, start)):
@@ -34,14 +33,14 @@ def _next_character(data: bytes, at: int) -> int:
     return at
 
 
-def _separated(separators: Sequence[Any], shortest: int, text: str) -> list[str]:
+def _separated(separators: Sequence[Pattern], shortest: int, text: str) -> list[str]:
     tokens = [text]
     for separator in separators:
         tokens = [piece for token in tokens for piece in _pieces(separator, token) if len(piece) >= shortest]
     return tokens
 
 
-def _pieces(separator: Any, text: str) -> list[str]:
+def _pieces(separator: Pattern, text: str) -> list[str]:
     data, pieces, start = text.encode(), [], 0
     while start < len(data) and (match := separator.search(data, start)):
         begin, end = match.span()

@@ -1,20 +1,23 @@
 """Operators that encode categories."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
-from jaxops.extend import aware, padded, raw
+from jaxops.extend import padded, raw
+from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops.ml.lookup import find, translate
 
+_Table: TypeAlias = tuple[str | float, ...] | HostArray
 _LIST_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
 
 
-def _one_table(prefix: str, attributes: dict[str, Any]) -> HostArray:
+def _one_table(prefix: str, attributes: Mapping[str, _Table]) -> HostArray:
     """The one attribute among `prefix_strings`, `prefix_int64s` and their like that is set."""
     given = [name for name in attributes if name.startswith(prefix)]
     given = [name for name in given if len(attributes[name])] or given
@@ -33,13 +36,13 @@ def label_encoder(
     default_string: str = "_Unused",
     default_int64: int = -1,
     default_float: float = -0.0,
-    **tables: Any,
+    **tables: _Table,
 ) -> str:
     keys, values = _one_table("keys_", tables), _one_table("values_", tables)
     if opset < 4:  # the first of equal keys counts
         keys, values = keys[::-1], values[::-1]
     if default_tensor is None:
-        default: Any = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
+        default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
     elif default_tensor.size == 1 and default_tensor.dtype == values.dtype:
         default = default_tensor.item()
     else:
@@ -49,9 +52,22 @@ def label_encoder(
 
 
 @rewrite("ai.onnx.ml::LabelEncoder", differentiable=False)
-def label_encoder_1(b: Builder, x: str, *, classes_strings: tuple[str, ...] = (), **defaults: Any) -> str:
+def label_encoder_1(
+    b: Builder,
+    x: str,
+    *,
+    classes_strings: tuple[str, ...] = (),
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+) -> str:
+    numbers = tuple(range(len(classes_strings)))
     return category_mapper(
-        b, x, cats_strings=classes_strings, cats_int64s=tuple(range(len(classes_strings))), **defaults
+        b,
+        x,
+        cats_strings=classes_strings,
+        cats_int64s=numbers,
+        default_string=default_string,
+        default_int64=default_int64,
     )
 
 
@@ -73,18 +89,20 @@ def category_mapper(
 
 
 @op("jaxops::MapCategories", on_host=True, text_outputs=[0], numbers_from_text=True, differentiable=False)
-def map_categories(x: HostArray, *, to_integer: Any, to_string: Any) -> HostArray:
+def map_categories(
+    x: HostArray, *, to_integer: tuple[dict[str, int], int], to_string: tuple[dict[int, str], str]
+) -> HostArray:
     """The input's type decides the direction."""
     (table, default), dtype = (to_integer, np.int64) if x.dtype == object else (to_string, object)
     return np.array([table.get(item, default) for item in x.ravel().tolist()], dtype).reshape(x.shape)
 
 
 @rewrite("ai.onnx.ml::OneHotEncoder", differentiable=False)
-def one_hot_encoder(b: Builder, x: str, *, zeros: int = 1, **tables: Any) -> str:
+def one_hot_encoder(b: Builder, x: str, *, zeros: int = 1, **tables: _Table) -> str:
     categories = _one_table("cats_", tables)
     return b.add("jaxops::Indicators", find(b, x, categories, required=not zeros), width=len(categories))
 
 
-@op("jaxops::Indicators", padding=aware, differentiable=False)
-def indicators(positions: Any, *, width: int) -> Any:
+@op("jaxops::Indicators", differentiable=False)
+def indicators(positions: Tensor, *, width: int) -> Tensor:
     return padded(jax.nn.one_hot(raw(positions), width, dtype=np.float32), (*positions.shape, width))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +45,7 @@ def translate(b: Builder, x: str, keys: HostArray, values: HostArray, default: o
 
 
 @op("jaxops::FindStrings", on_host=True, differentiable=False)
-def find_strings(x: HostArray, *, table: Mapping[str, Any], missing: np.generic, required: bool) -> HostArray:
+def find_strings(x: HostArray, *, table: Mapping[str, object], missing: np.generic, required: bool) -> HostArray:
     if x.dtype != object:
         raise ValueError(f"its table holds strings, but the input is {x.dtype}")
     items = x.ravel().tolist()

@@ -1,8 +1,8 @@
 """Operators that make or read maps, which are dictionaries on the host."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +12,12 @@ from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._ops.ml.scores import class_labels
 
-_CASTS = {"TO_FLOAT": np.dtype(np.float32), "TO_INT64": np.dtype(np.int64), "TO_STRING": np.dtype(object)}
+_Key = TypeVar("_Key", int, str)
+_CASTS: dict[str, np.dtype] = {
+    "TO_FLOAT": np.dtype(np.float32),
+    "TO_INT64": np.dtype(np.int64),
+    "TO_STRING": np.dtype(object),
+}
 
 
 @rewrite("ai.onnx.ml::ZipMap", differentiable=False)
@@ -20,11 +25,11 @@ def zip_map(
     b: Builder, x: str, *, classlabels_int64s: tuple[int, ...] = (), classlabels_strings: tuple[str, ...] = ()
 ) -> str:
     labels = class_labels(classlabels_int64s, classlabels_strings).tolist()
-    return b.add("jaxops::ZipRows", x, labels=labels, template=dict.fromkeys(sorted(labels)))
+    return b.add("jaxops::ZipRows", x, labels=labels, template=dict.fromkeys(sorted(labels), 0.0))
 
 
 @op("jaxops::ZipRows", on_host=True, text_outputs=[0], differentiable=False)
-def zip_rows(x: HostArray, *, labels: list[Any], template: dict[Any, Any]) -> list[dict[Any, float]]:
+def zip_rows(x: HostArray, *, labels: list[_Key], template: dict[_Key, float]) -> list[dict[_Key, float]]:
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise ValueError(f"it has {len(labels)} labels, which does not suit an input of shape {list(x.shape)}")
     columns = x.reshape(-1, len(labels)).T.tolist()
@@ -59,13 +64,15 @@ def cast_map(b: Builder, x: str, *, cast_to: str = "TO_FLOAT", map_form: str = "
     return _read_map(b, x, keys=keys, missing="0.f" if cast_to == "TO_STRING" else 0, dtype=_CASTS[cast_to])
 
 
-def _read_map(b: Builder, x: str, **attributes: Any) -> str:
-    return b.add("jaxops::MapToStrings" if attributes["dtype"].kind == "O" else "jaxops::MapToNumbers", x, **attributes)
+def _read_map(b: Builder, x: str, *, dtype: np.dtype, **attributes: object) -> str:
+    return b.add("jaxops::MapToStrings" if dtype.kind == "O" else "jaxops::MapToNumbers", x, dtype=dtype, **attributes)
 
 
 @op("jaxops::MapToStrings", on_host=True, text_outputs=[0], differentiable=False)
 @op("jaxops::MapToNumbers", on_host=True, differentiable=False)
-def map_to_row(x: Mapping[Any, Any], *, keys: Any, missing: Any, dtype: np.dtype) -> HostArray:
+def map_to_row(
+    x: Mapping[_Key, str | float], *, keys: Sequence[_Key] | None, missing: str | float, dtype: np.dtype
+) -> HostArray:
     """One row of the values for `keys`, by default for the map's own in ascending order."""
     if not isinstance(x, Mapping):
         raise ValueError(f"the input must be a dictionary, got {type(x).__name__}")

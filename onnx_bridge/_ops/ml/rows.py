@@ -1,7 +1,6 @@
 """Treating an input as independent rows of features, as the traditional models do."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +17,7 @@ def as_rows(x: Array, features: int | None = None) -> Array:
     return jnp.atleast_2d(x)
 
 
-def row_by_row(adapter: Callable[..., Any], x: Tensor, *rest: object, **attributes: object) -> Any:
+def row_by_row(adapter: Callable[..., object], x: Tensor, *rest: object, **attributes: object) -> object:
     """The padding rule for `as_rows`: the first axis of a vector is not a batch."""
     if x.ndim < 2:
         require_static(x)

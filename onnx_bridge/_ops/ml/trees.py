@@ -1,7 +1,6 @@
 """The three tree ensemble operators: reading their attributes, and finishing their scores."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxops.extend import walk_forest as walk_slots
 from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Attributes, op, rewrite
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops.ml.lookup import take
 from onnx_bridge._ops.ml.rows import as_rows, row_by_row
@@ -29,9 +28,7 @@ _MODE_CODES = {"LEAF": _LEAF} | {name: code for code, name in enumerate(forests.
 Trees = tuple[forests.Branches, HostArray, forests.Votes, int]  # with the roots, and the number of leaves
 
 
-def _column(
-    attributes: Mapping[str, Any], name: str, length: int | None = None, dtype: DTypeLike = np.int64
-) -> HostArray:
+def _column(attributes: Attributes, name: str, length: int | None = None, dtype: DTypeLike = np.int64) -> HostArray:
     """A list attribute, or the tensor that stands in for it."""
     if name in attributes and f"{name}_as_tensor" in attributes and len(attributes[name]):
         raise ValueError(f"only one of {name} and {name}_as_tensor may be set")
@@ -41,12 +38,12 @@ def _column(
     return values
 
 
-def _missing_is_true(attributes: Mapping[str, Any], count: int) -> HostArray:
+def _missing_is_true(attributes: Attributes, count: int) -> HostArray:
     name = "nodes_missing_value_tracks_true"
     return _column(attributes, name, count) != 0 if attributes.get(name) else np.zeros(count, bool)
 
 
-def _numbered_trees(attributes: Mapping[str, Any], prefix: str) -> Trees:
+def _numbered_trees(attributes: Attributes, prefix: str) -> Trees:
     """The older operators' trees, whose nodes refer to each other by tree and node number."""
     names = attributes.get("nodes_modes", ())
     for name in set(names):
@@ -97,7 +94,7 @@ def _numbered_trees(attributes: Mapping[str, Any], prefix: str) -> Trees:
     )
 
 
-def _indexed_trees(attributes: Mapping[str, Any]) -> Trees:
+def _indexed_trees(attributes: Attributes) -> Trees:
     """TreeEnsemble's trees, whose branches and leaves are listed apart."""
     modes, targets = _column(attributes, "nodes_modes"), _column(attributes, "leaf_targetids")
     count, roots = len(modes), _column(attributes, "tree_roots")
