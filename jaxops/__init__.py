@@ -56,13 +56,14 @@ from jaxops._ops.reductions import (
     reduce_sum,
 )
 from jaxops._ops.regions import crop_and_resize, roi_align, roi_pool
-from jaxops._ops.rescaling import local_response_norm, lp_normalize
+from jaxops._ops.rescaling import local_response_norm, lp_normalize, mean_variance_norm
 from jaxops._ops.resize import resize
 from jaxops._ops.rotary import rotary_embedding
 from jaxops._ops.scatter import scatter_elements, scatter_nd
 from jaxops._ops.slicing import center_crop, crop, slice_like, strided_slice
 from jaxops._ops.softmax import log_softmax, softmax
-from jaxops._ops.spectral_weights import mel_filters
+from jaxops._ops.spectral_weights import cosine_window, mel_filters
+from jaxops._ops.svm import svm_decisions, svm_kernel, svm_probabilities
 
 __version__ = "0.1.0"
 
@@ -93,6 +94,7 @@ __all__ = [
     "concatenate",
     "conv",
     "conv_transpose",
+    "cosine_window",
     "crop",
     "crop_and_resize",
     "cumprod",
@@ -131,6 +133,7 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_unpool",
+    "mean_variance_norm",
     "mel_filters",
     "mixture_of_experts",
     "moments",
@@ -163,6 +166,9 @@ __all__ = [
     "space_to_depth",
     "stft",
     "strided_slice",
+    "svm_decisions",
+    "svm_kernel",
+    "svm_probabilities",
     "tile",
     "top_k",
     "transpose",

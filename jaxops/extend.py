@@ -7,11 +7,11 @@ the library's insides, so unlike those of `jaxops` they may change between relea
 from jaxops._core import control
 from jaxops._core.arithmetic import exact_divide, rounded
 from jaxops._core.axes import normalize_axes, normalize_axis
-from jaxops._core.buckets import SMALLEST, bucket
+from jaxops._core.buckets import bucket
 from jaxops._core.choices import check_choice
 from jaxops._core.dispatch import is_whole
 from jaxops._core.files import atomic_write
-from jaxops._core.jit import also_padded, operator
+from jaxops._core.jit import operator
 from jaxops._core.machine import aligned_empty, core_count
 from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.padded import Tensor, TensorLike
@@ -42,9 +42,9 @@ from jaxops._core.padding import (
     with_axis,
 )
 from jaxops._core.rules import Rule, along, aware, batched, elementwise, reducing, same_shape
-from jaxops._core.settings import PRECISIONS, current_platform
+from jaxops._core.settings import PRECISIONS
 from jaxops._core.shape_pass import ShapePass
-from jaxops._core.shapes import permutation, range_length, reshaped, slice_extent, split_sizes, squeezed, unsqueezed
+from jaxops._core.shapes import permutation, range_length, reshaped, split_sizes, squeezed, unsqueezed
 from jaxops._core.size import (
     Dim,
     NeedsExact,
@@ -60,10 +60,10 @@ from jaxops._core.size import (
     resolved,
     select,
 )
-from jaxops._core.size_trace import BORROW, SizeTrace
+from jaxops._core.size_trace import SizeTrace
 from jaxops._core.slices import clamped_range, pieces, slice_bounds, window
 from jaxops._core.sliding import Pads
-from jaxops._core.windows import PerAxis, Window, per_axis, spatial_axes
+from jaxops._core.windows import PerAxis, Window
 from jaxops._kernels.cpu import library as cpu_library
 from jaxops._kernels.cpu.conv import Depthwise, can_fuse
 from jaxops._kernels.cpu.dense import half_type
@@ -86,14 +86,13 @@ from jaxops._kernels.epilogue import (
     with_bias,
 )
 from jaxops._kernels.interface import Kernel, active_schedule, lowering_node
-from jaxops._kernels.kinds import COMPILER, MATMUL, PACKED_MATMUL, QUANTIZED_CONV, QUANTIZED_MATMUL
+from jaxops._kernels.kinds import COMPILER, MATMUL, PACKED_MATMUL, QUANTIZED_MATMUL
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense, Program
 from jaxops._kernels.schedules import FORMAT_VERSION as SCHEDULE_VERSION
 from jaxops._kernels.schedules import describe_device, schedule_content
 from jaxops._kernels.xla.attention.scores import grouped_product, scaled_scores
 from jaxops._kernels.xla.integer_matmul import per_line
 from jaxops._kernels.xla.options import EMITTERS, LIBRARY, VECTOR_WIDTH, Options
-from jaxops._ops import svm
 from jaxops._ops.attention import attend, with_unit_axes
 from jaxops._ops.borders import center_crop_or_pad
 from jaxops._ops.cache import Decoding, decode
@@ -132,11 +131,10 @@ from jaxops._ops.quantization.weights import (
 from jaxops._ops.random import sample_classes, sample_like
 from jaxops._ops.rearranging import broadcast_with, full
 from jaxops._ops.recurrent import over_time
-from jaxops._ops.reductions import euclidean_norm, extreme_value
-from jaxops._ops.rescaling import mean_variance_norm
+from jaxops._ops.reductions import euclidean_norm
 from jaxops._ops.scatter import scatter_steps
 from jaxops._ops.softmax import hardmax
-from jaxops._ops.spectral_weights import cosine_window, frequency_bins
+from jaxops._ops.spectral_weights import frequency_bins
 
 __all__ = [  # noqa: RUF022  grouped by purpose
     # Declaring an operator, and the common kinds of padding rule
@@ -146,7 +144,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "Tensor",
     "TensorLike",
     "along",
-    "also_padded",
     "aware",
     "batched",
     "call_auto_sharded",
@@ -202,7 +199,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "range_length",
     "reshaped",
     "slice_bounds",
-    "slice_extent",
     "split_sizes",
     "squeezed",
     "unsqueezed",
@@ -210,11 +206,7 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "Pads",
     "PerAxis",
     "Window",
-    "per_axis",
-    "spatial_axes",
     # The host shape pass, and buckets
-    "BORROW",
-    "SMALLEST",
     "ShapePass",
     "SizeTrace",
     "bucket",
@@ -226,7 +218,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "divide",
     "encode_float6",
     "exact_divide",
-    "extreme_value",
     "is_float",
     "power",
     "reinterpret",
@@ -274,7 +265,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "MOST_SIZES",
     "PACKED_MATMUL",
     "Program",
-    "QUANTIZED_CONV",
     "QUANTIZED_MATMUL",
     "SCHEDULE_VERSION",
     "active_schedule",
@@ -312,11 +302,8 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "spread",
     "walk_forest",
     # Mathematics that only imported models ask for
-    "cosine_window",
     "framed",
     "frequency_bins",
-    "mean_variance_norm",
-    "svm",
     # Epilogues
     "Epilogue",
     "MOST_STEPS",
@@ -354,5 +341,4 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "aligned_empty",
     "atomic_write",
     "core_count",
-    "current_platform",
 ]

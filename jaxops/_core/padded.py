@@ -42,7 +42,7 @@ def _both_ways(function: Callable[[Array, Array], Array]) -> tuple[Callable[["Pa
 
 def _off_tape(size: Dim | Array) -> int | Array:
     """A `Size` as a device scalar, which JAX's transformations can carry."""
-    size = resolved(size)
+    size = resolved(size) if isinstance(size, Size) else size  # a NumPy scalar is a run-time size, so it stays one
     return size.__jax_array__() if isinstance(size, Size) else size
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jaxops._core.axes import normalize_axes, normalize_axis
+from jaxops._core.axes import chosen_axes, normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, padded, raw
@@ -14,7 +14,7 @@ from jaxops._ops.casting import widened_floats
 from jaxops._ops.normalization import centred_moments, real_part
 from jaxops._ops.window_reductions import window_sum
 
-__all__ = ["local_response_norm", "lp_normalize"]
+__all__ = ["local_response_norm", "lp_normalize", "mean_variance_norm"]
 
 
 @operator("axis", "p", padding=aware)
@@ -56,11 +56,16 @@ def local_response_norm(
     return padded(y.astype(jnp.result_type(x.dtype, float)), x.shape)
 
 
-@operator("axes", "epsilon", padding=aware)
-def mean_variance_norm(x: Tensor, axes: Sequence[int], *, epsilon: float) -> Tensor:
-    """`layer_norm` without weights, but with `epsilon` added to the deviation and not to the variance."""
-    axes = normalize_axes(axes, x.ndim)
+@operator("axis", "epsilon", padding=aware)
+def mean_variance_norm(x: TensorLike, axis: int | Sequence[int] | None = -1, *, epsilon: float = 1e-9) -> Tensor:
+    """`(x - mean) / (deviation + epsilon)` over `axis`. `layer_norm` adds its `epsilon` to the variance instead.
+
+    >>> jaxops.mean_variance_norm(jnp.array([[1.0, 5.0], [2.0, 2.0]]))
+    Array([[-1.,  1.], [ 0.,  0.]], dtype=float32)
+    """
+    x = as_tensor(x)
+    axes = chosen_axes(axis, x.ndim)
     centred, _, variance = centred_moments(raw(x), axes, real_part(x, axes))
     # The square root's slope at zero is infinite, and would turn a constant slice's gradient into NaN.
     deviation = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
-    return padded((centred / (deviation + epsilon)).astype(x.dtype), x.shape)
+    return padded((centred / (deviation + epsilon)).astype(jnp.result_type(x.dtype, float)), x.shape)

@@ -16,7 +16,7 @@ from jaxops._core.padding import on_device, padded, reserve
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim
 
-__all__ = ["mel_filters"]
+__all__ = ["cosine_window", "mel_filters"]
 
 
 def _widest() -> np.dtype:
@@ -24,8 +24,17 @@ def _widest() -> np.dtype:
 
 
 @operator("size", "coefficients", "periodic", "dtype", padding=aware)
-def cosine_window(size: Dim, coefficients: Sequence[float], *, periodic: bool, dtype: DTypeLike) -> Tensor:
-    """The sum of `coefficients[k] * cos(k * angle)`, where the angle goes once round."""
+def cosine_window(
+    size: Dim, coefficients: Sequence[float] = (0.5, -0.5), *, periodic: bool = True, dtype: DTypeLike = np.float32
+) -> Tensor:
+    """A window of `size` samples: the sum of `coefficients[k] * cos(k * angle)`, where the angle goes once round.
+
+    The default is Hann's. Hamming's has `(0.54, -0.46)`, and Blackman's `(0.42, -0.5, 0.08)`. A `periodic` window,
+    which suits `stft`, ends one step short of the full turn. Otherwise it is symmetric, as NumPy's are.
+
+    >>> jaxops.cosine_window(4).round(3)
+    Array([0. , 0.5, 1. , 0.5], dtype=float32)
+    """
     length, capacity = reserve(size)
     period = on_device(length if periodic else length - 1, _widest())
     angle = exact_divide(jnp.arange(capacity, dtype=_widest()), period) * math.tau

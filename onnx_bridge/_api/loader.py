@@ -89,10 +89,7 @@ class Loader:
 
     def optimized(self, model: Model) -> Model:
         optimize(model, merge_weights=self._merge_weights)
-        # A pass's recursive closure keeps its model until a garbage collection. Leave it an empty one.
-        result = dataclasses.replace(model)
-        vars(model).clear()
-        return result
+        return model
 
     def _import(self, file: ModelFile, fed: Collection[str]) -> Imported:
         imported = Imported(file, self._outputs, self._custom_ops, fed)

@@ -9,7 +9,6 @@ from jax import lax
 import jaxops
 from jaxops.extend import (
     is_padded,
-    mean_variance_norm,
     normalize_axis,
     normalize_rows,
     raw,
@@ -123,7 +122,7 @@ def local_response_norm(
 
 @op("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    return mean_variance_norm(x, axes or range(x.ndim), epsilon=epsilon)
+    return jaxops.mean_variance_norm(x, axes or None, epsilon=epsilon)
 
 
 @op("jaxops::Standardize", layout=layouts.along_axes(1))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import cosine_window, frequency_bins, on_device, padded, raw, require_static
+from jaxops.extend import frequency_bins, on_device, padded, raw, require_static
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
@@ -52,7 +52,7 @@ def stft(
 
 
 def _window(size: Sizes, coefficients: Sequence[float], periodic: int, output_datatype: int) -> Tensor:
-    return cosine_window(size.item(), coefficients, periodic=bool(periodic), dtype=device_dtype(output_datatype))
+    return jaxops.cosine_window(size.item(), coefficients, periodic=bool(periodic), dtype=device_dtype(output_datatype))
 
 
 @op("HannWindow", since=17, differentiable=False)

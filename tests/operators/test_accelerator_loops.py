@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._ops import svm
 from jaxops._ops.dynamic import wide_suppression
 
 
@@ -56,5 +55,7 @@ def test_pooling_boxes(rng, options):
 
 def test_coupling_probabilities(rng):
     decisions = 3 * rng.standard_normal((20, 6), np.float32)
-    expected, actual = on_both(lambda x: svm.probabilities(x, -1.0, 0.0, 4), decisions)
+    expected, actual = on_both(
+        lambda x: jaxops.svm_probabilities(x, np.full(6, -1, np.float32), np.zeros(6, np.float32)), decisions
+    )
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)

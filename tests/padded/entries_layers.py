@@ -20,6 +20,7 @@ ENTRIES = [
     Entry("instance_norm", floats("b", "n", 2), channels_last=True),
     Entry("moments", floats("b", 2, "n"), axis=(0, 2)),
     Entry("lp_normalize", floats("b", "n")),
+    Entry("mean_variance_norm", floats("b", "n"), atol=1e-4),
     Entry("local_response_norm", floats("b", "n", 2), size=3, alpha=1.0),
     Entry("rnn", STEPS, floats(2, 3), floats(3, 3), reverse=True, atol=1e-4),
     Entry("gru", STEPS, floats(2, 6), floats(2, 6), atol=1e-4),
@@ -32,4 +33,7 @@ ENTRIES = [
     Entry("dynamic_quantize", floats("b", "n")),
     Entry("quantized_matmul", integers("m", "k", dtype=np.uint8), integers("k", "n", dtype=np.int8), a_zero_point=3),
     Entry("tree_ensemble", floats("n", 2), forest=jaxops.Forest([STUMP]), gradient=False),
+    Entry("svm_kernel", floats("n", 2), floats(3, 2)),
+    Entry("svm_decisions", floats("n", 3), floats(1, 3), floats(1), counts=(2, 1)),
+    Entry("svm_probabilities", floats("n", 3), floats(3), floats(3), gradient=False),
 ]

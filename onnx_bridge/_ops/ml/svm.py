@@ -1,11 +1,13 @@
 """Support vector machines, in libsvm's layout."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import check_choice, svm
+from jaxops.extend import check_choice
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._ops.ml.lookup import take
@@ -15,23 +17,29 @@ from onnx_bridge._ops.ml.scores import TRANSFORMS, both_classes, class_labels, t
 Floats = tuple[float, ...]
 
 
-def _kernel(kind: str, parameters: Floats) -> svm.Kernel:
+class _Kernel(NamedTuple):
+    kernel: str
+    gamma: float
+    coef0: float
+    degree: float
+
+
+def _kernel(kind: str, parameters: Floats) -> _Kernel:
     check_choice("kernel_type", kind, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     if len(parameters) not in (0, 3):
         raise ValueError(f"kernel_params must hold gamma, coef0 and the degree, got {parameters}")
-    gamma, offset, degree = parameters or (0.0, 0.0, 0.0)
-    return kind, gamma, offset, degree
+    return _Kernel(kind.lower(), *parameters or (0.0, 0.0, 0.0))
 
 
 def _columns(b: Builder, name: str, values: Floats, count: int, length: int | None = None) -> str:
-    """A constant with `count` columns, from an attribute that lists one after another."""
+    """A constant with `count` columns, from an attribute that lists one after another. Products are fastest so."""
     if count < 1 or not values or len(values) != count * (length or len(values) // count):
         raise ValueError(f"{name} has {len(values)} elements, but needs {count} times {length or 'the features'}")
     return b.constant(np.array(values, np.float32).reshape(count, -1).T.copy())
 
 
-def _similarities(x: Array, vectors: Array, kernel: svm.Kernel) -> Array:
-    return svm.similarities(as_rows(x, vectors.shape[0]), vectors, kernel)
+def _similarities(x: Array, vectors: Array, kernel: _Kernel) -> Array:
+    return jaxops.svm_kernel(as_rows(x, vectors.shape[0]), vectors.T, **kernel._asdict())
 
 
 @rewrite("ai.onnx.ml::SVMRegressor")
@@ -62,7 +70,7 @@ def svm_regressor(
 
 @op("jaxops::SVMRegress", padding=row_by_row, heavy=True)
 def svm_regress(
-    x: Array, vectors: Array, coefficients: Array, rho: Array, *, kernel: svm.Kernel, sign: bool, transform: str
+    x: Array, vectors: Array, coefficients: Array, rho: Array, *, kernel: _Kernel, sign: bool, transform: str
 ) -> Array:
     scores = jaxops.matmul(_similarities(x, vectors, kernel), coefficients) + rho
     return jnp.where(scores > 0, 1, -1).astype(np.float32) if sign else transformed(scores, transform)
@@ -132,14 +140,14 @@ def svm_classify(
     offsets: Array | None = None,
     *,
     counts: tuple[int, ...],
-    kernel: svm.Kernel,
+    kernel: _Kernel,
     transform: str,
 ) -> tuple[Array, Array]:
     """One classifier for each pair of classes, and a vote among them."""
-    decisions, classes = svm.contests(_similarities(x, vectors, kernel), coefficients, rho, counts), len(counts)
-    chosen = top_class(svm.wins(decisions, classes))
+    decisions, votes = jaxops.svm_decisions(_similarities(x, vectors, kernel), coefficients.T, rho.ravel(), counts)
+    chosen = top_class(votes)
     if slopes is not None and offsets is not None:
-        return chosen, transformed(svm.probabilities(decisions, slopes, offsets, classes), transform)
-    if classes == 2:
+        return chosen, transformed(jaxops.svm_probabilities(decisions, slopes.ravel(), offsets.ravel()), transform)
+    if len(counts) == 2:
         return chosen, both_classes(decisions, transform, margin=transform == "NONE")
     return chosen, transformed(decisions, transform)
