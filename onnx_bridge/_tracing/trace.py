@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from jax.typing import ArrayLike
 
 from jaxops.extend import (
     AnyArray,
@@ -25,6 +26,7 @@ from onnx_bridge._graph.errors import IndexOutOfRangeError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._tracing import faults
 from onnx_bridge._tracing.weights import Weights
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ class NeedsCut(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A condition that the device tests. A fault is the vector (number of the check from 1, value, limit)."""
+    """A condition that the device tests."""
 
     node: Node
     message: str | None  # None for an assumption about a traced size
@@ -71,7 +73,7 @@ class Trace(SizeTrace):
         self.inputs: tuple[Value, ...] = ()
         self.checks: list[Check] = []
         self._fault: Array | None = None
-        self._reports: list[tuple[Array, ...]] = []  # those that `_fault` does not yet include
+        self._reports: list[faults.Report] = []  # those that `_fault` does not yet include
         self.sources: dict[int, Node] = {}  # the node at which each traced root stayed on the device
         self.padded_at: list[tuple[Node, Size, int]] = []
         self._draws = 0
@@ -124,21 +126,18 @@ class Trace(SizeTrace):
 
     def assume(self, condition: Size, expected: bool) -> None:
         source = self.sources[next(root.index for root in NeedsExact(condition).roots if root.traced)]
-        self.report(self.size_on_device(condition).astype(bool) != expected, Check(source, None))
+        self.report(self.size_on_device(condition).astype(bool) == expected, Check(source, None))
 
-    def report(self, failed: Array, check: Check, value: ArrayLike = 0, limit: ArrayLike = 0) -> None:
-        """Record a fault if `failed` and there is none yet."""
+    def report(self, ok: Array, check: Check, values: ArrayLike = 0, limit: ArrayLike = 0) -> None:
+        """Record a fault unless `ok` is true everywhere, or there is one already."""
         self.checks.append(check)
-        self._reports.append((failed, *(jnp.asarray(each).astype(int) for each in (len(self.checks), value, limit))))
+        self._reports.append(faults.reported(len(self.checks), ok, values, limit))
 
     @property
     def fault(self) -> Array | None:
         """The first fault so far. Reports are merged only when asked for, since XLA compiles each merge apart."""
-        if reports := self._reports:
-            table = jnp.stack([each.astype(int).reshape(()) for report in reports for each in report]).reshape(-1, 4)
-            first = table[0] if len(reports) == 1 else table[jnp.argmax(table[:, 0])]
-            earlier = jnp.zeros(3, int) if self._fault is None else self._fault
-            self.fault = jnp.where((first[0] != 0) & (earlier[0] == 0), first[1:], earlier)
+        if self._reports:
+            self.fault = faults.first_fault(self._fault, self._reports)
         return self._fault
 
     @fault.setter
@@ -170,9 +169,7 @@ def require(ok: Plain | bool, values: ArrayLike, message: str, limit: ArrayLike 
             value = np.broadcast_to(values, np.shape(ok))[~np.asarray(ok)].flat[0]
             raise IndexOutOfRangeError(f"{trace.node.origin}: {message.format(value=value, limit=limit)}")
     elif trace.can_cut and np.size(ok):
-        values = jnp.asarray(values).astype(int)
-        worst = jnp.max(jnp.where(ok, jnp.iinfo(values.dtype).min, values))
-        trace.report(~jnp.all(ok), Check(trace.node, message), worst, limit)
+        trace.report(ok, Check(trace.node, message), values, limit)
 
 
 def check_indices(indices: Plain, size: Dim, axis: int) -> None:
@@ -181,7 +178,7 @@ def check_indices(indices: Plain, size: Dim, axis: int) -> None:
     limit = trace.size_on_device(size) if isinstance(size, Size) else size
     if not isinstance(size, (int, Size)):  # symbolic, under jax.export
         return
-    if isinstance(indices, Array) and trace.can_cut and indices.size > 2:
+    if isinstance(indices, Array) and trace.can_cut and indices.size > faults.FEW:
         indices = index_range(indices)
     wide = indices.astype(int) if isinstance(indices, Array) else indices.astype(np.int64)
     name = trace.node.inputs[0].replace("{", "{{").replace("}", "}}")
