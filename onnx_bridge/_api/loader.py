@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import onnx
 
+from jaxops.extend import cpu_library
 from onnx_bridge._api.compat.options import ModelMetadata, SessionOptions
 from onnx_bridge._api.compat.overrides import read_with_options
 from onnx_bridge._api.custom import CustomOps
@@ -55,13 +56,14 @@ class Loader:
     ) -> None:
         self._options, self._outputs, self._custom_ops = options, outputs, custom_ops
         self._name, self._merge_weights = name, merge_weights
+        self.threads: int = max(getattr(options, "intra_op_num_threads", 0), 0)  # 0 for every core
         self._source: ModelSource | None = None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """A block that Ctrl-C stops, and in which a lack of memory is blamed on the model."""
         try:
-            with Interruptible():
+            with Interruptible(), cpu_library.thread_limit(self.threads):
                 yield
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -115,7 +115,7 @@ class InferenceSession:
         self._positions = {name: at for at, (name, _) in enumerate(self._signature.outputs)}
         self._also_accepted = {*self._signature.unused, *self._defaults}
         self._lock = threading.Lock()
-        threads = max(getattr(self._options, "intra_op_num_threads", 0), 0)
+        threads = self._loader.threads
         self._plain_call = Call(may_poll=threads != 1)
         background = background and threads != 1 and os.environ.get("JAXOPS_BACKGROUND", "").strip() != "0"
         settings = (buckets is not False, checked_buckets(buckets, self._inputs), precision, checked_schedule(schedule))

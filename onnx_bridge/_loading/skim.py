@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from jaxops.extend import aligned_empty
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._loading.reading import read_into
 
 _LARGE = 2**14  # bytes
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
@@ -33,33 +33,32 @@ def skim(file: io.BufferedReader) -> tuple[onnx.ModelProto, dict[str, HostArray]
     """The model, in which the main graph's large initializers have no data, and those by name."""
     outer, graphs = _split(file, 0, file.seek(0, io.SEEK_END), _GRAPH)
     model = onnx.ModelProto.FromString(outer)
-    weights: dict[str, HostArray] = {}
+    places: dict[str, tuple[int, HostArray]] = {}
     for graph in graphs:
         inner, tensors = _split(file, graph.content, graph.end, _INITIALIZER)
         model.graph.MergeFromString(inner)
         for field in tensors:
             tensor = model.graph.initializer.add()
-            if (weight := _read_tensor(file, field, tensor)) is None:
-                weights.pop(tensor.name, None)  # of two with one name, the last counts
+            if (place := _read_tensor(file, field, tensor)) is None:
+                places.pop(tensor.name, None)  # of two with one name, the last counts
             else:
-                weights[tensor.name] = weight
+                places[tensor.name] = place
+    read_into(file, list(places.values()))
+    weights = {name: weight for name, (_, weight) in places.items()}
+    for weight in weights.values():
+        weight.flags.writeable = False
     return model, weights
 
 
-def _read_tensor(file: io.BufferedReader, field: _Field, tensor: onnx.TensorProto) -> HostArray | None:
-    """Fill `tensor`. The data of a large and ordinary one is returned instead."""
+def _read_tensor(file: io.BufferedReader, field: _Field, tensor: onnx.TensorProto) -> tuple[int, HostArray] | None:
+    """Fill `tensor`. For a large and ordinary one, it returns where the data lies, and an empty array for it."""
     if field.end - field.content >= _LARGE:
         rest, raw = _split(file, field.content, field.end, _RAW_DATA)
         tensor.ParseFromString(rest)
         kind = ir.DataType(tensor.data_type)
         is_plain = len(raw) == 1 and not tensor.data_location and kind != ir.DataType.STRING and kind.bitwidth >= 8
         if is_plain and raw[0].end - raw[0].content == math.prod(tensor.dims) * kind.bitwidth // 8:
-            weight = aligned_empty(tuple(tensor.dims), kind.numpy())
-            file.seek(raw[0].content)
-            if file.readinto(weight.reshape(-1).view(np.uint8)) != weight.nbytes:  # type: ignore[arg-type]
-                raise EOFError
-            weight.flags.writeable = False
-            return weight
+            return raw[0].content, aligned_empty(tuple(tensor.dims), kind.numpy())
     file.seek(field.content)
     tensor.ParseFromString(file.read(field.end - field.content))
     return None

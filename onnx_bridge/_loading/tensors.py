@@ -11,6 +11,7 @@ import onnx_ir as ir
 from jaxops.extend import aligned_empty
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.types import HostArray, numpy_dtype
+from onnx_bridge._loading.reading import read_into
 
 
 def decode_tensor(tensor: onnx.TensorProto, model_path: Path | None) -> HostArray:
@@ -56,10 +57,12 @@ def _read_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArr
     if (size := file.stat().st_size) < offset + needed:
         raise ValueError(f"{subject} is short: the file has {size} bytes, and {offset + needed} are needed")
     # Read, not mapped: a mapping would hold a file descriptor for each tensor, and change if the file did.
-    with file.open("rb") as opened:
-        opened.seek(offset)
-        if opened.readinto(data := aligned_empty((needed,), np.dtype(np.uint8))) != needed:  # type: ignore[arg-type]
-            raise ValueError(f"{subject} was cut short while it was being read")
+    data = aligned_empty((needed,), np.dtype(np.uint8))
+    try:
+        with file.open("rb") as opened:
+            read_into(opened, [(offset, data)])
+    except EOFError:
+        raise ValueError(f"{subject} was cut short while it was being read") from None
     if dtype.bitwidth < 8:
         return ir.PackedTensor(data, dtype, shape=ir.Shape(tensor.dims)).numpy()
     return data.view(dtype.numpy()).reshape(tensor.dims)

@@ -42,13 +42,21 @@ def stored_type(dtype: np.dtype) -> np.dtype:
 
 def half_type(weights: np.ndarray) -> str | None:
     """The 16-bit type that holds all of a large weight exactly, as it does for many models that were trained in one."""
+    if weights.dtype not in FLOATS or weights.size < _LARGE_WEIGHT:
+        return None
+    if weights.dtype == jnp.bfloat16:
+        return "bfloat16"
+    return _half_type(weights) if _half_type(weights[:1]) else None
 
-    def holds(dtype: str, values: np.ndarray) -> bool:
-        with np.errstate(over="ignore"):
-            return bool((values.astype(dtype).astype(values.dtype) == values).all())
 
-    types = ("bfloat16", "float16") if weights.dtype in FLOATS and weights.size >= _LARGE_WEIGHT else ()
-    return next((dtype for dtype in types if holds(dtype, weights[:1]) and holds(dtype, weights)), None)
+def _half_type(values: np.ndarray) -> str | None:
+    """Converting is slow, so the bits that are set anywhere decide, where they can."""
+    wide = values.astype(np.float32, copy=False)
+    if not (bits := int(np.bitwise_or.reduce(wide.view(np.uint32), axis=None))) % 2**16:
+        return "bfloat16"
+    with np.errstate(over="ignore"):
+        is_exact = values.dtype == np.float16 or (not bits % 2**13 and (wide.astype(np.float16) == wide).all())
+    return "float16" if is_exact else None
 
 
 def _is_per_sample(problem: Dense) -> bool:
