@@ -2,11 +2,12 @@
 
 from jax.extend.core import Jaxpr, subjaxprs
 
-from jaxops.extend import COMPILER, EMITTERS, LIBRARY, VECTOR_WIDTH, Options, Program
+from jaxops.extend import COMPILER, EMITTERS, LIBRARY, VECTOR_WIDTH, Options, Program, core_count
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.planner import StagePlan
 
-ON_THIS_THREAD: Options = {"xla_cpu_parallel_codegen_split_count": 1}  # XLA's own threads have full priority
+_PARTS = "xla_cpu_parallel_codegen_split_count"  # each part costs milliseconds, so there are few more than cores
+ON_THIS_THREAD: Options = {_PARTS: 1}  # XLA's own threads have full priority
 _ONE_THREAD: Options = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -20,7 +21,7 @@ def compiler_options(
     if environment.placement.device.platform != "cpu":
         return None
     program = Program(len(plan.nodes), tuple(shapes[:4]))
-    options: Options = COMPILER.choose(program).apply()
+    options: Options = {_PARTS: min(2 * core_count(), 32), **COMPILER.choose(program).apply()}
     if _has("atan", jaxpr, set()):  # JAX 0.10.2 gets it wrong in vectors of 512 bits
         options.pop(VECTOR_WIDTH, None)
     if _has("scatter", jaxpr, set()):  # the older code generator makes a slow loop of it

@@ -31,20 +31,21 @@ def _set(name: str, options: Options, pays: Rule, supports: Rule = always) -> Ke
     return Kernel(name, lambda: dict(options) if is_known or is_accepted() else {}, supports=supports, pays=pays)
 
 
-_NO_CONVOLUTIONS: Options = {
-    VECTOR_WIDTH: 512,
-    LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
-}
+# Level 3 copies loops for each value of their conditions. That takes up to twice as long, and gains nothing here.
+_BASE: Options = {VECTOR_WIDTH: 512, "xla_backend_optimization_level": 2}
+_NO_CONVOLUTIONS: Options = _BASE | {LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
+_MANY_LAYERS = 1000  # nodes
 KERNELS = (
     _set("default", {}, always),
-    _set("wide_vectors", {VECTOR_WIDTH: 512}, always),
+    _set("wide_vectors", _BASE, always),
     _set("eigen_convolutions", _NO_CONVOLUTIONS, lambda program: jax.__version_info__ < (0, 12)),
-    # XLA's older code generator takes about a third less time, and its loops are as fast, but for scatters.
+    # XLA's older code generator takes about a third less time for a loop, and its loops are as fast, but for scatters.
+    # Only the newer one compiles a loop that repeats in every layer once.
     _set(
         "old_emitters",
         _NO_CONVOLUTIONS | {EMITTERS: False},
-        always,
+        lambda program: program.nodes < _MANY_LAYERS,
         lambda program: jax.__version_info__ < (0, 11),
     ),
-    _set("eigen", {VECTOR_WIDTH: 512, LIBRARY: ""}, never),
+    _set("eigen", _BASE | {LIBRARY: ""}, never),
 )
