@@ -94,8 +94,17 @@ def require_at_most(size: Dim, limit: Dim, message: str) -> None:
 
 def on_device(size: Number | ArrayLike, dtype: DTypeLike = np.int32) -> Array:
     """A size as a device scalar."""
-    size = resolved(size)
-    return jnp.asarray(active_trace().size_on_device(size) if isinstance(size, Size) else size).astype(dtype)
+    if not isinstance(size := resolved(size), Size):
+        return jnp.asarray(size).astype(dtype)
+    trace = active_trace()
+    return trace.once((size.index, np.dtype(dtype)), lambda: jnp.asarray(trace.size_on_device(size)).astype(dtype))
+
+
+def on_device_together(sizes: Iterable[Dim]) -> Array:
+    """Sizes, of which one at least is a `Size`, as a vector of int32 on the device."""
+    sizes = list(map(resolved, sizes))
+    key = ("vector", *[(size.index,) if isinstance(size, Size) else size for size in sizes])
+    return active_trace().once(key, lambda: jnp.stack(list(map(on_device, sizes))))
 
 
 def positions(capacity: int, axis: int, ndim: int) -> Array:
@@ -106,11 +115,18 @@ def positions(capacity: int, axis: int, ndim: int) -> Array:
 def valid(x: AnyArray, axes: Iterable[int] | None = None) -> Array:
     """True where `x` is real along `axes`, by default all. It broadcasts against `raw(x)`."""
     masks = [
-        lax.lt(positions(raw(x).shape[axis], axis, x.ndim), on_device(x.shape[axis]))
+        _mask(resolved(x.shape[axis]), raw(x).shape[axis], axis % x.ndim, x.ndim)
         for axis in (range(x.ndim) if axes is None else axes)
         if is_padded(x, [axis])
     ]
     return functools.reduce(jnp.logical_and, masks) if masks else jnp.ones((1,) * x.ndim, bool)
+
+
+def _mask(size: Dim | Array, capacity: int, axis: int, ndim: int) -> Array:
+    def make() -> Array:
+        return lax.lt(positions(capacity, axis, ndim), on_device(size))
+
+    return active_trace().once((size.index, capacity, axis, ndim), make) if isinstance(size, Size) else make()
 
 
 def fill(x: Stored | Padded, value: ArrayLike, axes: Iterable[int] | None = None) -> Stored | Array:

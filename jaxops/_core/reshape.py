@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.padded import Tensor
-from jaxops._core.padding import match, on_device, padded, raw, refit, replace, reserve
+from jaxops._core.padding import match, on_device, on_device_together, padded, raw, refit, replace, reserve
 from jaxops._core.size import Dim, NeedsExact, Size, equal, hint, is_one, resolved
 
 _MOST_UPDATES = 8  # XLA computes each one's offset afresh, so the program grows with the square of their number
@@ -83,33 +83,42 @@ def _offsets(position: Array, radices: Iterable[ArrayLike], extents: Iterable[Ar
     return jnp.asarray(offset)
 
 
-def _closed_up(arrays: Sequence[Tensor], axis: int) -> Array:
-    """The arrays joined at their capacities, and then their real elements gathered to the front."""
-    data = jnp.concatenate([raw(x) for x in arrays], axis)
-    sizes = jnp.stack([on_device(x.shape[axis]) for x in arrays])
-    gaps = np.array([raw(x).shape[axis] for x in arrays], np.int32) - sizes
+def closed_up(arrays: Sequence[Array], sizes: Array, *, axis: int) -> Array:
+    """The first `sizes[i]` slices of each array, joined along `axis`, with room for all."""
+    if len(arrays) <= _MOST_UPDATES:
+        data, start = refit(arrays[0], replace(arrays[0].shape, axis, sum(x.shape[axis] for x in arrays))), sizes[0]
+        for at, x in enumerate(arrays[1:], 1):
+            data, start = lax.dynamic_update_slice_in_dim(data, x, start, axis), start + sizes[at]
+        return data
+    data, gaps = jnp.concatenate(arrays, axis), np.array([x.shape[axis] for x in arrays], np.int32) - sizes
     places = jnp.arange(data.shape[axis], dtype=np.int32)
     owners = jnp.searchsorted(jnp.cumsum(sizes), places, side="right")
     skipped = jnp.take(jnp.cumsum(gaps) - gaps, owners, mode="clip")
     return jnp.take(data, places + skipped, axis, mode="clip")
 
 
-def concatenate_padded(arrays: Sequence[Tensor], axis: int, join: Callable[[Sequence[Array], int], Array]) -> Tensor:
-    """Join arrays along `axis`, each starting where the last one's real elements end. `join` joins plain ones."""
+def concatenate_padded(
+    arrays: Sequence[Tensor],
+    axis: int,
+    join: Callable[[Sequence[Array], int], Array],
+    close_up: Callable[..., Array],
+) -> Tensor:
+    """Join arrays along `axis`, each starting where the last one's real elements end.
+
+    `join` joins plain arrays, and `close_up` does what `closed_up` does.
+    """
     arrays = list(arrays)
     if len({x.ndim for x in arrays}) > 1:
         raise ValueError("the inputs differ in rank")
     for other in range(arrays[0].ndim):
         if other != axis:
             arrays = match(*((x, other) for x in arrays))
-    sizes = [x.shape[axis] for x in arrays]
+    sizes, parts = [x.shape[axis] for x in arrays], [raw(x) for x in arrays]
     shape = replace(arrays[0].shape, axis, sum(sizes))
-    last = next((at for at, size in enumerate(sizes) if isinstance(size, Size)), len(sizes))
-    if len(arrays) - last > _MOST_UPDATES:
-        return padded(_closed_up(arrays, axis), shape)
-    data = join([raw(x) for x in arrays[: last + 1]], axis)
-    if last + 1 < len(arrays):
-        data = refit(data, replace(data.shape, axis, sum(raw(x).shape[axis] for x in arrays)))
-        for at in range(last + 1, len(arrays)):
-            data = lax.dynamic_update_slice_in_dim(data, raw(arrays[at]), on_device(sum(sizes[:at])), axis)
+    gapless = next((at + 1 for at, size in enumerate(sizes) if isinstance(size, Size)), len(sizes))
+    data = join(parts[:gapless], axis)
+    if gapless < len(parts):
+        data = close_up(
+            [data, *parts[gapless:]], on_device_together([sum(sizes[:gapless]), *sizes[gapless:]]), axis=axis
+        )
     return padded(data, shape)

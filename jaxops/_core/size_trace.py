@@ -1,11 +1,12 @@
 """The sizes of the program being traced: their values on the device, and the capacities that they are given."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from jaxops._core.buckets import SMALLEST, bucket
 from jaxops._core.size import Dim, NeedsExact, Size, Tape, compute_on_device, equal
@@ -34,6 +35,8 @@ class SizeTrace:
         self.failed: Array | None = None
         self._values: dict[int, Array] = {}
         self._reserved: dict[int, tuple[Dim, int]] = {}
+        self._made: dict[Hashable, Array] = {}
+        self._home: object = None  # JAX's trace at the first root
 
     @contextlib.contextmanager
     def active(self) -> Iterator["SizeTrace"]:
@@ -46,21 +49,31 @@ class SizeTrace:
     @contextlib.contextmanager
     def inner_scope(self) -> Iterator[None]:
         """Forget at the end what was computed inside, since no tracer may leave a `lax` loop or branch."""
-        outer = self._values, self._reserved
+        outer = self._values, self._reserved, self._made, self._home
         self._values, self._reserved = dict(self._values), dict(self._reserved)
+        self._made, self._home = {}, get_opaque_trace_state()
         try:
             yield
         finally:
-            self._values, self._reserved = outer
+            self._values, self._reserved, self._made, self._home = outer
 
     def root(self, scalar: Array, value: int | None, capacity: int | None, *, traced: bool = False) -> Size:
         """A size that the device holds as `scalar`. `value` is what it is in this call, or pretends to be."""
         size = self.tape.root(value, capacity, traced=traced)
         self._values[size.index] = scalar.astype(int)
+        self._home = self._home or get_opaque_trace_state()
         return size
 
     def size_on_device(self, size: Size) -> Array:
         return compute_on_device(size, self._values)
+
+    def once(self, key: Hashable, make: Callable[[], Array]) -> Array:
+        """`make()`, which depends on sizes alone. Every layer of a model asks for the same few of these."""
+        if self._home != get_opaque_trace_state():  # inside another transformation, which no tracer may leave
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def assume(self, condition: Size, expected: bool) -> None:
         """Take a guard that only the device can check."""

@@ -10,7 +10,16 @@ from jax.typing import ArrayLike
 from jaxops._core.dispatch import Arguments, call_rule, open_parts
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import align, as_tensor, on_device, padded, raw, require_static, share_axis
+from jaxops._core.padding import (
+    align,
+    as_tensor,
+    on_device,
+    on_device_together,
+    padded,
+    raw,
+    require_static,
+    share_axis,
+)
 from jaxops._core.size import Dim, Size
 from jaxops._core.size_trace import active_trace
 from jaxops._kernels.interface import Kernel
@@ -115,9 +124,7 @@ def true_sizes(batch: Dim, queries: Dim, keys: Dim) -> Array | None:
     if not any(isinstance(size, Size) for size in (batch, queries, keys)):
         return None
     whole = jnp.iinfo(jnp.int32).max
-    return jnp.stack(
-        list(map(on_device, (batch, queries, keys) if active_trace().skips_padding else (whole, whole, keys)))
-    )
+    return on_device_together((batch, queries, keys) if active_trace().skips_padding else (whole, whole, keys))
 
 
 def attend_plain(

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
-from jaxops.extend import Dim, NeedsExact, ShapePass, Size, is_whole, padded, raw, resolved
+from jaxops.extend import Dim, NeedsExact, ShapePass, Size, equal, is_whole, padded, raw, resolved
 from onnx_bridge._compile import disk_cache
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
 from onnx_bridge._compile.blueprint import Blueprint, Capacities, Derived, Entry, Fault, Leaf
@@ -133,10 +133,29 @@ class _Tracer:
                 for shape, tensor in zip(self._shapes, arguments.tensors, strict=True)
             ),
         ]
+        self._namesakes = self._find_namesakes()
         self._roots: list[Size] = []
         self._sizes: list[Size] = []  # the results of the shape pass
         self._leaves: list[Leaf] = []
         self._constants: list[HostArray] = []
+
+    def _find_namesakes(self) -> dict[int, int]:
+        """For each open number, the first that has the same name, value and room.
+
+        They become one size, under a guard, so that all the layers of a cache share what is computed from it.
+        """
+        arguments = self._arguments
+        owners = arguments.owners(self._plan)
+        names = [
+            self._environment.dimension_name(owner, axis) if owners.count(owner) == 1 else None
+            for owner, tensor in zip(owners, arguments.tensors, strict=True)
+            for axis in range(len(tensor.shape))
+        ]
+        firsts: dict[Hashable, int] = {}
+        return {
+            at: firsts.setdefault((names[at], arguments.numbers[at], room), at) if room and names[at] else at
+            for at, room in self._capacities.items()
+        }
 
     def trace(self) -> ClosedJaxpr:
         state = self.state
@@ -145,7 +164,8 @@ class _Tracer:
                 return _traced(self._stage, self._types)
         except NeedsExact as error:
             places = dict(zip((root.index for root in self._roots), self._capacities, strict=True))
-            error.numbers = [places[root.index] for root in error.roots]
+            needed = {self._namesakes[places[root.index]] for root in error.roots}
+            error.numbers = [at for at, first in self._namesakes.items() if first in needed]
             raise
         except ExecutionError as error:
             if state.sources:
@@ -166,10 +186,14 @@ class _Tracer:
         given = self._arguments.numbers
         numbers: list[Dim] = list(given)
         by_size = {given[at]: capacity for at, capacity in self._capacities.items() if capacity}
+        firsts: dict[int, Size] = {}
         for index, (at, capacity) in enumerate(self._capacities.items()):
+            first = firsts.get(self._namesakes[at])
+            scalar = root_values[index] if first is None else self.state.size_on_device(first)
             # A host integer that equals an open dimension is most likely that dimension, read by an earlier stage.
-            self._roots.append(self.state.root(root_values[index], given[at], capacity or by_size.get(given[at])))
-            numbers[at] = self._roots[-1]
+            numbers[at] = root = self.state.root(scalar, given[at], capacity or by_size.get(given[at]))
+            self._roots.append(root)
+            equal(firsts.setdefault(self._namesakes[at], root), root)
         remaining = iter(numbers)
         leaves = [padded(tensor, [next(remaining) for _ in tensor.shape]) for tensor in tensors]
         values = dict(zip(self._plan.inputs, self._arguments.structure.unflatten(leaves), strict=True))

@@ -104,7 +104,7 @@ def unsqueeze(x: Tensor, axes: HostValue) -> Tensor:
     return jaxops.expand_dims(x, listed(axes))
 
 
-@op("Concat", layout=layouts.along_axis(1, all_inputs=True))
+@op("Concat", layout=layouts.along_axis(1, all_inputs=True), traits=Trait.APPENDS)
 def concat(*arrays: Tensor, axis: int = 1) -> Tensor:
     operands = resolve.joined_operands(arrays, axis)
     same_type(*operands)

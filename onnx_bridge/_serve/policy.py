@@ -8,8 +8,9 @@ from onnx_bridge._compile.arguments import Arguments, Outline, holds_sizes
 from onnx_bridge._compile.blueprint import Blueprint, Capacities
 from onnx_bridge._compile.capacities import ROOMY, Fit, capacity
 from onnx_bridge._compile.environment import Environment
-from onnx_bridge._compile.lowering import is_heavy
+from onnx_bridge._compile.lowering import every_node, is_heavy
 from onnx_bridge._compile.planner import StagePlan
+from onnx_bridge._graph.traits import Trait
 
 _LITTLE = 2**22  # elements in the inputs
 _MANY_NODES, _FEW = 2000, 2**12  # a stage that takes many seconds to compile, with so few elements in its inputs
@@ -22,6 +23,7 @@ class History:
     Attributes:
         names, axes: for each number, its name and its axis; the axis is None for a host integer.
         expected: the numbers that are likely to vary, though they may not have yet.
+        growing: the lengths of inputs that the stage appends to, such as a key/value cache.
         pinned: the numbers that must be exact, with the reasons.
     """
 
@@ -32,26 +34,33 @@ class History:
         self.names: list[str] = []
         self.axes: list[int | None] = []
         self.expected: set[int] = set()
-        self.varying: set[int] = set()
+        self.growing: set[int] = set()
         self.pinned: dict[int, str] = {}
         tensors = list(zip(arguments.owners(plan), arguments.tensors, strict=True))
         fed = [(owner, tensor) for owner, tensor in tensors if owner in environment.model.graph.inputs]
         # A later call seldom fits in two tight dimensions at once, and open sizes take longer to compile.
         is_hopeless = any(sum(x.shape[axis] > 1 for axis in self._open_axes(owner, x)) > 1 for owner, x in fed)
         self._donated: list[int] = []  # the dimensions of buffers, such as a key/value cache
+        appended = {
+            (node.inputs[0], node.attributes.get("axis")) for node in every_node(plan) if node.has(Trait.APPENDS)
+        }
         for owner, tensor in tensors:
             if owner in arguments.donated:
                 self._donated += range(len(self.names), len(self.names) + len(tensor.shape))
             # Padding an array that a caller keeps on the device would copy it, so that too waits until it varies.
             waits = (is_hopeless or tensor.on_device) and owner in environment.model.graph.inputs
             open_axes = () if waits else self._open_axes(owner, tensor)
-            for axis in range(len(tensor.shape)):
+            for axis in range(ndim := len(tensor.shape)):
+                if axis and axis in self._open_axes(owner, tensor) and appended & {(owner, axis), (owner, axis - ndim)}:
+                    self.growing.add(len(self.names))
                 self._add(environment.dimension_name(owner, axis), axis, axis in open_axes)
         for at, (name, value) in enumerate(zip(plan.host_inputs, arguments.host, strict=True)):
             is_count = at in arguments.computed and value.size == 1 and name not in environment.model.graph.inputs
             measured = environment.open_elements.get(name, ())
             for element in range(value.size * holds_sizes(value)):
                 self._add(f"the value of '{name}'", None, is_count or element in measured)
+        # A cache that holds one token is about to hold two, so a stage for that size alone would serve one call.
+        self.varying = {at for at in self.growing if self._first[at] == 1 and self._may_pad(at)}
 
     def _open_axes(self, name: str, tensor: Outline) -> list[int]:
         return [axis for axis in self._environment.open_places.get(name, ()) if axis < len(tensor.shape)]
@@ -104,6 +113,10 @@ class History:
     def _may_pad(self, at: int) -> bool:
         return self._environment.padding and bool(self._environment.buckets.get(self.names[at], True))
 
+    def _can_be_open(self, at: int, size: int) -> bool:
+        """Sizes 0 and 1 broadcast and squeeze unlike the others, so they are compiled exactly."""
+        return size > 1 or (size == 1 and at in self.growing)
+
     def _for_mesh(self, at: int, size: int, room: int | None) -> int | None:
         multiple = self._environment.placement.batch_multiple
         if self.axes[at] == 0 and size > 1 and (room or size) % multiple:
@@ -130,7 +143,7 @@ class History:
                 chosen |= {at: None} if at in wanted and self._may_pad(at) else {}
                 continue
             room = self._given(at, number)
-            if room is None and number > 1:  # 0 and 1 broadcast and squeeze differently, so they are compiled exactly
+            if room is None and self._can_be_open(at, number):
                 if held[at] != number and fit is not Fit.SNUG:
                     room = held[at]
                 elif (at in wanted or held[at] != number) and self._may_pad(at):
@@ -140,7 +153,8 @@ class History:
 
     def _wide(self, arguments: Arguments, varying: Collection[int]) -> dict[int, int]:
         numbers = arguments.numbers
-        moving = [at for at in varying if self.axes[at] is not None and numbers[at] > 1 and at not in self.pinned]
+        moving = [at for at in varying if self.axes[at] is not None and self._can_be_open(at, numbers[at])]
+        moving = [at for at in moving if at not in self.pinned]
         sizes = {at: self._largest[at] for at in moving}
         if math.prod(most / size for most, size in {(sizes[at], numbers[at]) for at in moving}) > _MOST_REACH:
             sizes = {at: numbers[at] for at in moving}

@@ -27,7 +27,7 @@ class Report(NamedTuple):
     limit: Array
 
 
-def reported(number: int, ok: Array, values: ArrayLike, limit: ArrayLike) -> Report:
+def reported(number: int, ok: ArrayLike, values: ArrayLike, limit: ArrayLike) -> Report:
     return Report(number, *_flattened(ok, values, limit))
 
 

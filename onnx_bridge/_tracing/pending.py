@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Generic, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -25,7 +24,7 @@ from jaxops.extend import (
     Kernel,
     Size,
     equal,
-    on_device,
+    on_device_together,
     operator,
     padded,
     raw,
@@ -77,7 +76,7 @@ def has_true_sizes(x: Operand) -> bool:
 
 def true_sizes(x: Operand) -> Array | None:
     """The sizes of all axes of `x` but the last, if a kernel can use them."""
-    return jnp.stack(list(map(on_device, x.shape[:-1]))) if has_true_sizes(x) else None
+    return on_device_together(x.shape[:-1]) if has_true_sizes(x) else None
 
 
 def _pending_in(value: Value) -> Pending | None:

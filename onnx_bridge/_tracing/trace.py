@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jax.typing import ArrayLike
 
 from jaxops.extend import (
     AnyArray,
@@ -128,7 +127,7 @@ class Trace(SizeTrace):
         source = self.sources[next(root.index for root in NeedsExact(condition).roots if root.traced)]
         self.report(self.size_on_device(condition).astype(bool) == expected, Check(source, None))
 
-    def report(self, ok: Array, check: Check, values: ArrayLike = 0, limit: ArrayLike = 0) -> None:
+    def report(self, ok: ArrayLike, check: Check, values: ArrayLike = 0, limit: ArrayLike = 0) -> None:
         """Record a fault unless `ok` is true everywhere, or there is one already."""
         self.checks.append(check)
         self._reports.append(faults.reported(len(self.checks), ok, values, limit))

@@ -239,3 +239,23 @@ def test_sizes_that_grow_together_change_buckets_together():
             feed = {"cache": np.ones(past, np.float32), "new": np.float32([2]), "mask": np.ones(past + 1, np.float32)}
             assert session.run(None, feed)[0].tolist() == [1] * past + [2]
     assert len(events) == 2  # for the first call, and for all that outgrow it
+
+
+def test_a_cache_of_one_token_gets_room_to_grow():
+    session = InferenceSession(
+        parse("g (float[1, n, 8] past, float[1, 1, 8] new) => (y) { y = Concat <axis = -2> (past, new) }")
+    )
+    rows = np.arange(80, dtype=np.float32).reshape(1, 10, 8)
+    with compilations() as events, hostile_padding():
+        for length in range(1, 10):
+            feed = {"past": rows[:, :length], "new": rows[:, length : length + 1]}
+            assert_same(session.run(None, feed), [rows[:, : length + 1]])
+    assert len(events) == 1
+
+
+def test_dimensions_with_one_name_may_still_differ():
+    session = InferenceSession(parse("g (float[n] a, float[n] b) => (y, z) { y = ReduceSum(a)  z = ReduceSum(b) }"))
+    with hostile_padding():
+        for first, second in ((5, 5), (4, 4), (3, 6), (6, 3), (7, 7)):
+            sums = session.run(None, {"a": np.ones(first, np.float32), "b": np.ones(second, np.float32)})
+            assert [each.item() for each in sums] == [first, second]

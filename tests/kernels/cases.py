@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._core.reshape import closed_up
 from jaxops._core.windows import Window
 from jaxops._kernels import kinds
 from jaxops._kernels.cpu import conv as cpu_conv
@@ -497,6 +498,15 @@ def joining(rng):
     return Case(lambda *parts: layout.concatenate(parts, axis), tuple(parts), exact=True)
 
 
+def joining_real_parts(rng):
+    outer, inner, dtype = pick(rng, [1, 3]), pick(rng, [8, 13, 3000]), pick(rng, [np.float32, np.uint8, jnp.bfloat16])
+    capacities = rng.integers(1, 20, pick(rng, [2, 3, 10]))
+    parts = [(99 * rng.random((outer, size, inner))).astype(dtype) for size in capacities]
+    sizes, definition = rng.integers(0, capacities + 1, dtype=np.int32), functools.partial(closed_up, axis=1)
+    joined = functools.partial(layout.concatenate_real, axis=1, definition=definition)
+    return Case(joined, (parts, sizes), (outer, sizes.sum()), exact=True)
+
+
 def summed_loss(rng):
     batch, classes, *others = pick(rng, [(17000, 3), (3, 5, 5500), (2, 21, 90, 100)])
     targets = rng.integers(-classes, classes + (rng.random() < 0.2), (batch, *others), np.int32)
@@ -506,7 +516,7 @@ def summed_loss(rng):
 
 
 def selection(rng):
-    mask = rng.random(2**14 + pick(rng, (*SIZES, 30000))) < pick(rng, [0, 0.1, 1])
+    mask = rng.random(pick(rng, [32, 2**14]) + pick(rng, (*SIZES, 30000))) < pick(rng, [0, 0.1, 1])
     capacity = pick(rng, [5, mask.size])
     return Case(lambda mask: jaxops.nonzero(mask, capacity=capacity), (mask,), exact=True)
 
@@ -555,6 +565,7 @@ OTHERS = (
     transpose,
     gathering,
     joining,
+    joining_real_parts,
     summed_loss,
     selection,
     ranking,

@@ -10,20 +10,22 @@ from jax import Array, ShapeDtypeStruct
 from jaxops._kernels.cpu import library
 from jaxops._kernels.cpu.call import call, ffi, is_static
 
-_WORTHWHILE = 2**14  # elements; XLA fuses less work with its neighbours
+_WORTHWHILE = 2**8  # elements; XLA's gather is no faster from here on, and takes far longer to compile
+_WORTH_SUMMING = 2**14  # XLA fuses less work with its neighbours
 _MANY_INDICES = 2**8  # XLA runs a program on the caller's thread only if it counts under 1,000 operations in it
+_SHORTEST_MASK = 32  # XLA takes a dozen kernels to find the positions in any mask
 _WRAPS = True  # whether negative indices count from the end; a benchmark turns it off, to time that step
 _TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.uint32, np.int64)
 Definition = Callable[[Array, Array], Array]
 
 
-def _is_large(*shape: int, least: int = _WORTHWHILE) -> bool:
+def _is_large(*shape: int, least: int) -> bool:
     return is_static(*shape) and least <= math.prod(shape) < 2**31 and library.is_usable()
 
 
-def suits(data: Array, indices: Array, result_shape: tuple[int, ...]) -> bool:
+def suits(data: Array, indices: Array, result_shape: tuple[int, ...], least: int = _WORTHWHILE) -> bool:
     has_types = data.dtype in _TYPES and indices.dtype in (np.int32, np.int64)
-    return has_types and is_static(*data.shape, *indices.shape) and _is_large(*result_shape)
+    return has_types and is_static(*data.shape, *indices.shape) and _is_large(*result_shape, least=least)
 
 
 def _gather(kernel: str, data: Array, indices: Array, stored: tuple[int, ...]) -> Array:
@@ -61,7 +63,7 @@ def sum_picks(
 
     `definition` takes the three arrays. An index that equals `ignored` counts for nothing.
     """
-    if not (data.dtype == np.float32 and data.ndim > 1 and suits(data, indices, indices.shape)):
+    if not (data.dtype == np.float32 and data.ndim > 1 and suits(data, indices, indices.shape, _WORTH_SUMMING)):
         return definition(data, indices, weights)
     result, bounds = ShapeDtypeStruct((2,), np.float32), np.iinfo(indices.dtype)
     options = {} if ignored is None else {"ignored": min(max(ignored, bounds.min), bounds.max)}
@@ -92,7 +94,8 @@ def index_range(indices: Array) -> Array:
 def true_positions(
     mask: Array, capacity: int, fill: int, definition: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
-    if not (_is_large(*mask.shape) and is_static(capacity) and isinstance(fill, int) and mask.size < 2**30):
+    is_long = _is_large(*mask.shape, least=_SHORTEST_MASK) and mask.size < 2**30
+    if not (is_long and is_static(capacity) and isinstance(fill, int)):
         return definition(mask)
     results = ShapeDtypeStruct((capacity,), np.int32), ShapeDtypeStruct((), np.int32)
     return call(lambda mask: ffi("true_positions", results, {"mask": mask}, fill=fill), definition, results, mask)

@@ -1,7 +1,7 @@
 """Transposing and joining large arrays, which XLA does one element at a time, or on one thread."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from jaxops._kernels.cpu.call import call, ffi, is_static
 _WORTHWHILE = 2**14  # elements; a smaller transpose is better fused with its neighbours
 _LARGE = 2**17  # the same for joining
 _SHORTEST_RUN = 8
+_MOVED_TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.int64)
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
@@ -42,6 +43,27 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
         return ffi("concatenate", stored, operands, count=len(arrays)).reshape(result.shape)
 
     return call(native, definition, result, *arrays)
+
+
+def concatenate_real(
+    arrays: Sequence[Array], sizes: Array, axis: int, definition: Callable[[Sequence[Array], Array], Array]
+) -> Array:
+    """The first `sizes[i]` slices of each array, joined. The result has room for all, and nothing clears the rest."""
+    first = arrays[0]
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    if not (all(is_static(*each.shape) for each in arrays) and first.dtype in _MOVED_TYPES and library.is_usable()):
+        return definition(arrays, sizes)
+    capacity, outer, inner = sum(each.shape[axis] for each in arrays), math.prod(before), math.prod(after)
+    if capacity * inner < len(arrays) * _SHORTEST_RUN:
+        return definition(arrays, sizes)
+    result = ShapeDtypeStruct((*before, capacity, *after), first.dtype)
+
+    def native(arrays: Sequence[Array], sizes: Array) -> Array:
+        parts = {f"part{at}": each.reshape(outer, -1, inner) for at, each in enumerate(arrays)}
+        stored = ShapeDtypeStruct((outer, capacity, inner), result.dtype)
+        return ffi("concatenate_real", stored, {**parts, "sizes": sizes}, count=len(arrays)).reshape(result.shape)
+
+    return call(native, definition, result, arrays, sizes)
 
 
 def swap_last(x: Array) -> Array:

@@ -9,6 +9,7 @@
   X(append_to_caches) \
   X(attention) \
   X(concatenate) \
+  X(concatenate_real) \
   X(convolve) \
   X(depthwise) \
   X(elementwise) \
