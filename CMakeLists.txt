@@ -51,3 +51,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)
 endif()
+
+# An activation is a long chain of dependent instructions. These let GCC interleave the chains of several vectors.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT JAXOPS_SANITIZE)
+  set(chains ${sources})
+  list(FILTER chains INCLUDE REGEX "(attention|epilogue|recurrent|rows)[.]cc$")
+  set_source_files_properties(${chains} PROPERTIES COMPILE_OPTIONS "-fschedule-insns")
+endif()

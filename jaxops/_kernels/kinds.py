@@ -24,7 +24,9 @@ ATTENTION = Kind(
 QUANTIZED_MATMUL = Kind(
     "quantized_matmul", ("batch", "m", "k", "n"), (*integer_matmul.KERNELS, cpu_integers.MATMUL), retired=("mixed",)
 )
-QUANTIZED_CONV = Kind("quantized_conv", _WINDOW, (integer_conv.FLOAT32, cpu_integers.CONV, cpu_integers.DEPTHWISE))
+QUANTIZED_CONV = Kind(
+    "quantized_conv", _WINDOW, (integer_conv.FLOAT32, cpu_integers.CONV, cpu_integers.WINOGRAD, cpu_integers.DEPTHWISE)
+)
 PACKED_MATMUL = Kind(
     "packed_matmul", ("m", "k", "n", "bits", "dtype"), (*blocks.KERNELS, *cpu_blocks.KERNELS), retired=("words",)
 )

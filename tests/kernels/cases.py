@@ -20,6 +20,7 @@ from jaxops._core.windows import Window
 from jaxops._kernels import kinds
 from jaxops._kernels.cpu import conv as cpu_conv
 from jaxops._kernels.cpu import indexing, layout, library, rows
+from jaxops._kernels.cpu import integers as cpu_integers
 from jaxops._kernels.epilogue import Step, finish
 from jaxops._kernels.interface import best
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense
@@ -69,6 +70,10 @@ def steps(rng, shape, *, tensors=True, quantizes=True):
     vector, tensor = floats(rng, shape[-1]), floats(rng, *shape)
     if rng.random() < 0.5:
         usual = [Step("add", operand=vector), *[Step("add", operand=tensor)] * tensors, Step("relu")]
+        if rng.random() < 0.5:
+            usual[-1:-1] = [Step("gate", (0.2, 0.5, 0, 1))]
+            usual = [Step("multiply", operand=vector), *usual, Step("multiply", (9.5,)), Step("add", (0.25,))]
+            usual += [Step("quantize", pick(rng, [(3, 0, 255), (-5, -128, 127)]))] * quantizes
         return tuple(step for step in usual if rng.random() < 0.7)
     options = [Step(kind, operand=vector) for kind in ("add", "subtract", "multiply")]
     options += [Step("divide", operand=np.abs(vector) + 1), Step("multiply", operand=np.float32(0.5))]
@@ -95,6 +100,8 @@ def by_kernel(kind, name, problem, x, weights, epilogue, sizes):
     """`weights` are NumPy arrays, so they are prepared on the host if the problem says that they are constant."""
     named = [each for each in kind.kernels if each.name == name and each.is_native]
     kernel = named[0] if library.is_usable() else best(kind.kernels, problem)
+    if kernel is cpu_integers.WINOGRAD and library.current().has_vnni:
+        kernel = cpu_integers.CONV
     assert kernel.supports(problem)
     weights = weights if problem.constant else [each if each is None else jnp.asarray(each) for each in weights]
     return kernel.apply(x, kernel.prepare(*weights, problem=problem.of_weights), epilogue, sizes, problem)
@@ -126,7 +133,7 @@ def batched(rng):
     )
 
 
-def random_conv(rng, dtype, *, depthwise=False, transposed=False, window=None):
+def random_conv(rng, dtype, *, depthwise=False, transposed=False, window=None, longer=0, **fields):
     rank = len(window.kernel) if window else rng.integers(1, 3)
     if window is None:
         kernel, strides, dilations = (
@@ -134,12 +141,12 @@ def random_conv(rng, dtype, *, depthwise=False, transposed=False, window=None):
         )
         dilations = [1 if transposed and stride > 1 else each for stride, each in zip(strides, dilations, strict=True)]
         window = Window.checked(kernel, strides, dilations, rng.integers(0, 3, 2 * rank))
-    groups = pick(rng, SIZES) if depthwise else 1 if window.kernel == (3, 3) else pick(rng, [1, 1, 2, 3])
+    groups = pick(rng, SIZES) if depthwise else 1 if longer or window.kernel == (3, 3) else pick(rng, [1, 1, 2, 3])
     inputs, outputs = (1, 1) if depthwise else (pick(rng, (*SIZES, 150)), pick(rng, SIZES))
     size = tuple(max(span, 5) + int(rng.integers(40 // rank**2)) for span in window.spans)
     problem = Conv(
         int(rng.integers(1, 4)),
-        size,
+        (*size[:-1], size[-1] + longer),
         inputs * groups,
         outputs * groups,
         groups,
@@ -148,11 +155,9 @@ def random_conv(rng, dtype, *, depthwise=False, transposed=False, window=None):
         transposed,
         bool(rng.integers(2)),
     )
-    return problem, (inputs * groups, outputs, *window.kernel) if transposed else (
-        outputs * groups,
-        inputs,
-        *window.kernel,
-    )
+    problem = dataclasses.replace(problem, **fields)
+    channels = (problem.in_channels, outputs) if transposed else (problem.out_channels, problem.in_channels // groups)
+    return problem, (*channels, *window.kernel)
 
 
 def true_result(problem, sizes):
@@ -211,8 +216,16 @@ def winograd(rng):
     return conv(rng, pick(rng, ["winograd", "winograd2"]), window=Window.checked((3, 3), pads=rng.integers(0, 3, 4)))
 
 
+def winograd_line(rng):
+    taps, dilation, rank = int(rng.integers(3, 12)), pick(rng, [1, 1, 2, 5]), pick(rng, [1, 1, 2])
+    window = Window.checked((1, taps)[-rank:], (2, 1)[-rank:], (1, dilation)[-rank:], rng.integers(0, 7, 2 * rank))
+    return conv(rng, "winograd", window=window, longer=pick(rng, [1, 900 // rank**3]), constant=True)
+
+
 def integer_steps(rng, shape, depth):
-    return () if rng.random() < 0.5 else (Step("multiply", (2e-4 / math.sqrt(depth),)), *steps(rng, shape))
+    scale = np.full(shape[-1], 2e-4 / math.sqrt(depth), np.float32)
+    first = pick(rng, [Step("multiply", (float(scale[0]),)), Step("multiply", operand=scale)])
+    return () if rng.random() < 0.4 else (first, *steps(rng, shape))
 
 
 def integer_operands(rng, x_shape, w_shape, columns):
@@ -235,8 +248,8 @@ def integer_matmul(rng):
     )
 
 
-def integer_conv(rng, name="native"):
-    problem, w_shape = random_conv(rng, np.uint8, depthwise=name == "depthwise")
+def integer_conv(rng, name="native", **options):
+    problem, w_shape = random_conv(rng, np.uint8, depthwise=name == "depthwise", **options)
     x, zero, weights = integer_operands(rng, (problem.batch, *problem.size, problem.in_channels), w_shape, w_shape[0])
     (x, sizes), epilogue = (
         padded_input(rng, problem, x),
@@ -246,6 +259,11 @@ def integer_conv(rng, name="native"):
     return layer_case(
         kinds.QUANTIZED_CONV, name, problem, Codes(x, zero), weights, epilogue, sizes, real, exact=not epilogue
     )
+
+
+def integer_winograd(rng):
+    window = Window.checked((3, 3), pads=rng.integers(0, 3, 4))
+    return integer_conv(rng, "winograd2", window=window, in_channels=2 * pick(rng, (*SIZES, 458)))
 
 
 def integer_depthwise(rng):
@@ -545,7 +563,15 @@ def regions(rng):
     return Case(functools.partial(jaxops.roi_align, **options), (x, boxes, rng.choice([0, 0, 1, 1, -1, 2], count)))
 
 
-PRODUCTS = (dense, conv, integer_matmul, integer_conv, separable, blocks)  # each instruction set has its own arithmetic
+PRODUCTS = (
+    dense,
+    conv,
+    integer_matmul,
+    integer_conv,
+    integer_winograd,
+    separable,
+    blocks,
+)  # each instruction set has its own arithmetic
 OTHERS = (
     cache,
     experts,
@@ -553,6 +579,7 @@ OTHERS = (
     transposed_conv,
     depthwise,
     winograd,
+    winograd_line,
     integer_depthwise,
     attention,
     normalization,

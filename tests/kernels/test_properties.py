@@ -36,7 +36,9 @@ def test_an_export_falls_back_on_the_definition(make, seed):
     cases.assert_agree(case, cases.run(case, best, exported=True), cases.run(case, best))
 
 
-@pytest.mark.parametrize("make", [cases.dense, cases.conv, cases.winograd, cases.attention, cases.recurrent])
+@pytest.mark.parametrize(
+    "make", [cases.dense, cases.conv, cases.winograd, cases.winograd_line, cases.attention, cases.recurrent]
+)
 def test_the_number_of_threads_changes_no_bit(make):
     case, best = made(make, 1), library.available()[-1]
     with library.thread_limit(1):

@@ -23,6 +23,7 @@ from jaxops._kernels.xla import conv as xla
 from jaxops._kernels.xla.sizes import cleared
 
 _FEW_CHANNELS = 16  # with fewer, a tap is too short a run for the inner loop
+_FEWEST_TILES = 24
 _FUSED_BYTES = 2**19  # a smaller depthwise result stays in the cache anyway
 
 
@@ -232,9 +233,8 @@ def _apply(x: Any, prepared: Array, epilogue: Epilogue, sizes: Array | None, pro
             x = dense.rounded(x, problem.dtype) if arithmetic == Arithmetic.FLOATS else x.astype(np.float32)
         options = {"form": Form.COLUMNS if as_stored else Form.PANELS, "joins_taps": joins_taps, "tile": tile}
         options |= {"arithmetic": arithmetic, "matrix_unit": arithmetic.on_matrix_unit}
-        return run(
-            "winograd" if tile else "convolve", x, result, {"weights": weights}, epilogue, sizes, problem, **options
-        )
+        kernel = "convolve" if not tile else "winograd_line" if _is_line(problem) else "winograd"
+        return run(kernel, x, result, {"weights": weights}, epilogue, sizes, problem, **options)
 
     def restored(weights: Array) -> Array:
         return from_panels(weights, arithmetic, problem) if problem.constant else weights
@@ -242,19 +242,34 @@ def _apply(x: Any, prepared: Array, epilogue: Epilogue, sizes: Array | None, pro
     return _call(convolve, restored, x, prepared, epilogue, sizes, problem)
 
 
-def _suits_winograd(problem: Conv) -> bool:
-    """The transforms amplify rounding, so they need every bit of float32."""
+def _is_line(problem: Conv) -> bool:
+    return problem.taps == problem.window.kernel[-1]
+
+
+def is_plain_3x3(problem: Conv) -> bool:
     window = problem.window
-    is_plain = {*window.strides, *window.dilations, problem.groups} == {1} and window.kernel == (3, 3)
-    return is_plain and problem.dtype == np.float32 and current_precision() == "float32" and fits(problem)
+    return {*window.strides, *window.dilations, problem.groups} == {1} and window.kernel == (3, 3)
 
 
-def _winograd(name: str, tile: int, fewest_tiles: int) -> Kernel[Conv]:
-    def pays(problem: Conv) -> bool:
+def has_tiles(problem: Conv, tile: int) -> bool:
+    """Whether a layer is large enough to repay Winograd's transforms, with tiles of this side."""
+    if _is_line(problem):  # its blocks stay within one row, and each transforms a window's span too much
+        tiles = (problem.result_shape[-2] - problem.window.spans[-1]) // tile
+    else:
         tiles = problem.batch * math.prod(-(-size // tile) for size in problem.result_shape[1:-1])
-        return min(problem.in_channels, problem.out_channels) >= _FEW_CHANNELS and tiles >= fewest_tiles
+    return min(problem.in_channels, problem.out_channels) >= _FEW_CHANNELS and tiles >= _FEWEST_TILES
 
-    return Kernel(name, functools.partial(_apply, tile=tile), _prepare, _suits_winograd, pays, is_native=True)
+
+def _winograd(name: str, tile: int) -> Kernel[Conv]:
+    def supports(problem: Conv) -> bool:
+        """The transforms amplify rounding, so they need every bit of float32."""
+        is_long_line = _is_line(problem) and problem.taps >= 3 and problem.window.strides[-1] == problem.groups == 1
+        has_shape = is_plain_3x3(problem) or (is_long_line and tile == 4 and problem.constant)
+        is_exact = problem.dtype == np.float32 and current_precision() == "float32"
+        return has_shape and is_exact and not problem.transposed and fits(problem)
+
+    pays = functools.partial(has_tiles, tile=tile)
+    return Kernel(name, functools.partial(_apply, tile=tile), _prepare, supports, pays, is_native=True)
 
 
 def as_taps(weights: Any, problem: Conv) -> Any:
@@ -281,8 +296,8 @@ def _apply_depthwise(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array
 NATIVE: Kernel[Conv] = Kernel("native", _apply, _prepare, _supports, has_wide_groups, is_native=True)
 KERNELS: tuple[Kernel[Conv], ...] = (
     NATIVE,
-    _winograd("winograd2", 2, 24),
-    _winograd("winograd", 4, 24),
+    _winograd("winograd2", 2),
+    _winograd("winograd", 4),
     Kernel(
         "depthwise",
         _apply_depthwise,

@@ -43,7 +43,13 @@ def _scalar(zero_point: Array | None) -> Array | None:
 
 
 def _convolve(
-    x: Codes, result: ShapeDtypeStruct, weights: Packed, epilogue: Epilogue, sizes: Array | None, problem: Conv
+    x: Codes,
+    result: ShapeDtypeStruct,
+    weights: Packed,
+    epilogue: Epilogue,
+    sizes: Array | None,
+    problem: Conv,
+    kernel: str = "convolve",
 ) -> Array:
     arithmetic, (data, zero_point) = panels.integer_arithmetic(), x
     operands = {
@@ -55,7 +61,7 @@ def _convolve(
     if isinstance(data, conv.Depthwise):
         operands["depthwise_zero_point"], data = _scalar(data.x.zero_point), dataclasses.replace(data, x=data.x.codes)
     options = {"arithmetic": arithmetic, "matrix_unit": arithmetic.on_matrix_unit}
-    return conv.run("convolve", data, result, operands, epilogue, sizes, problem, **options)
+    return conv.run(kernel, data, result, operands, epilogue, sizes, problem, **options)
 
 
 def _apply_matmul(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
@@ -90,7 +96,9 @@ def _define_depthwise(x: Codes, weights: Array, epilogue: Epilogue, sizes: Array
     return integer_conv.apply(x, pieces, epilogue, sizes, problem)
 
 
-def _apply_conv(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
+def _apply_conv(
+    x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Conv, *, kernel: str = "convolve"
+) -> Array:
     """The codes of `x` may be a `Depthwise`."""
     arithmetic, result = (
         panels.integer_arithmetic(),
@@ -98,7 +106,7 @@ def _apply_conv(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | N
     )
 
     def native(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return _convolve(x, result, weights, epilogue, sizes, problem)
+        return _convolve(x, result, weights, epilogue, sizes, problem, kernel)
 
     def definition(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
         if isinstance(inner := x.codes, conv.Depthwise):
@@ -121,6 +129,13 @@ def _apply_depthwise(x: Codes, prepared: Array, epilogue: Epilogue, sizes: Array
     return call(native, functools.partial(_define_depthwise, problem=problem), result, x, prepared, epilogue, sizes)
 
 
+def _suits_winograd(problem: Conv) -> bool:
+    """Its transformed codes need 16 bits, and its sums come out four times too large."""
+    is_exact = 4 * problem.taps * problem.in_channels * 255**2 < 2**31 and problem.in_channels % 2 == 0
+    is_plain = conv.is_plain_3x3(problem) and not problem.transposed
+    return is_exact and is_plain and conv.fits(problem) and panels.integer_arithmetic() == panels.Arithmetic.PAIRS
+
+
 MATMUL: Kernel[Dense] = Kernel("native", _apply_matmul, _prepare_matmul, _supports_matmul, is_native=True)
 CONV: Kernel[Conv] = Kernel(
     "native",
@@ -128,6 +143,14 @@ CONV: Kernel[Conv] = Kernel(
     lambda codes, zero_point, problem: _pack(conv.as_matrices(codes, problem), zero_point),
     conv.fits,
     conv.has_wide_groups,
+    is_native=True,
+)
+WINOGRAD: Kernel[Conv] = Kernel(
+    "winograd2",
+    functools.partial(_apply_conv, kernel="winograd"),
+    CONV.prepare,
+    _suits_winograd,
+    functools.partial(conv.has_tiles, tile=2),
     is_native=True,
 )
 DEPTHWISE: Kernel[Conv] = Kernel(

@@ -11,7 +11,8 @@
 
 namespace {
 
-constexpr int64_t kKeys = 96;  // in a block, whose scores fill half of a first-level cache
+constexpr int64_t kKeys =
+    kPanelWidth > 16 ? 96 : 144;  // in a block, whose scores and values fit in a first-level cache
 
 class Worker {
  public:
@@ -76,8 +77,10 @@ class Worker {
   }
 
   void score(int64_t first, int64_t keys) {
-    for (int64_t key = 0; key < keys; ++key)
-      table_[key] = reinterpret_cast<const char*>(p_.key.at(sample_, key_head_, first + key));
+    const float* const start = p_.key.at(sample_, key_head_, first);
+    const char** const table = table_;
+    for (int64_t key = 0, step = p_.key.place_step; key < keys; ++key)
+      table[key] = reinterpret_cast<const char*>(start + key * step);
     float* const scores = scores_;
     const int64_t width = width_;
     Product product{.rows = table_,
@@ -91,7 +94,13 @@ class Worker {
       for (int64_t at = 0; at < keys * width; at += kLanes)
         store(scores + at, p_.softcap * hyperbolic_tangent(load(scores + at) / p_.softcap));
     }
-    if (p_.bias.data) {
+    if (p_.bias.data && p_.bias.place_step == 0 && (p_.group == 1 || p_.bias.head_step == 0)) {
+      const float* const row = p_.bias.at(sample_, heads_[0], 0) + first;  // of a padding mask, which is mostly zeros
+      for (int64_t key = 0; key < keys; ++key) {
+        for (int64_t at = key * width; row[key] != 0 && at < (key + 1) * width; at += kLanes)
+          store(scores + at, load(scores + at) + row[key]);
+      }
+    } else if (p_.bias.data) {
       each_transposed(p_.bias, first, keys, [=](int64_t key, int64_t lane, Floats bias) {
         store(scores + key * width + lane, load(scores + key * width + lane) + bias);
       });
@@ -122,13 +131,25 @@ class Worker {
     for (int64_t lane = 0; lane < width; lane += kLanes) {
       float *const scores = scores_ + lane, *const totals = totals_ + lane;
       const Floats before = load(top_ + lane);
-      Floats even = before, odd = before, total{};
-      for (int64_t key = 0; key < keys; key += 2) {
-        even = larger(load(scores + key * width), even),
-        odd = larger(load(scores + std::min(key + 1, keys - 1) * width), odd);
+      constexpr int kChains = 4;  // so that no instruction waits for the one before
+      Floats tops[kChains] = {before, before, before, before}, total{};
+      int64_t key = 0;
+      for (; key + kChains <= keys; key += kChains) {
+        UNROLL
+        for (int at = 0; at < kChains; ++at) tops[at] = larger(load(scores + (key + at) * width), tops[at]);
       }
-      const Floats top = larger(even, odd), base = top == -kInfinity ? Floats{} : top;
-      for (int64_t key = 0; key < keys; ++key) {
+      for (; key < keys; ++key) tops[0] = larger(load(scores + key * width), tops[0]);
+      const Floats top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])),
+                   base = top == -kInfinity ? Floats{} : top;
+      for (key = 0; key + kChains <= keys; key += kChains) {
+        Floats weights[kChains];
+        UNROLL
+        for (int at = 0; at < kChains; ++at) weights[at] = exp_negative(load(scores + (key + at) * width) - base);
+        UNROLL
+        for (int at = 0; at < kChains; ++at) store(scores + (key + at) * width, weights[at]);
+        total += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+      }
+      for (; key < keys; ++key) {
         const Floats weight = exp_negative(load(scores + key * width) - base);
         store(scores + key * width, weight), total += weight;
       }
@@ -142,12 +163,11 @@ class Worker {
   void add_values(int64_t first, int64_t keys) {
     const float* values = p_.value.at(sample_, key_head_, first);
     int64_t step = p_.value.place_step;
-    if (const int64_t size = p_.value.size;
-        step > size && vectors_ > 1) {  // rows so far apart share few sets of the cache
-      for (int64_t key = 0; key < keys; ++key) {
-        copy_bytes(reinterpret_cast<char*>(values_ + key * size), reinterpret_cast<const char*>(values + key * step),
-                   4 * size);
-      }
+    // Rows so far apart share few sets of the cache.
+    if (const int64_t size = p_.value.size; step > size && vectors_ > 1) {
+      char* const to = reinterpret_cast<char*>(&values_[0]);
+      for (int64_t key = 0; key < keys; ++key)
+        copy_bytes(to + 4 * key * size, reinterpret_cast<const char*>(values + key * step), 4 * size);
       values = values_, step = size;
     }
     for (int64_t at = 0; at < p_.value.size; ++at) table_[at] = reinterpret_cast<const char*>(values + at);

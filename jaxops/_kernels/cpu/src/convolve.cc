@@ -143,8 +143,10 @@ class Worker {
         .row_start = 4 * block.channel,
         .ahead = weights_.ahead(next, rows, block.depth()),
     };
-    if (finishes && !zero_points_ && !unit_ && columns % kLanes == 0 && epilogue_.shortcut()) {
-      product.shortcut = epilogue_.shortcut(), product.offsets = patches_.offsets, product.column = column;
+    if (finishes) product.offsets = patches_.offsets, product.targets = targets_, product.column = column;
+    if (finishes && !(zero_points_ && zero_points_->of_weights) && !unit_ && columns % kLanes == 0 &&
+        epilogue_.shortcut()) {
+      product.shortcut = epilogue_.shortcut(), product.zero_points = zero_points_;
       if (!plan_.splits_depth) product.sums_stride = 0;  // they are not used
       return multiply(layer_.arithmetic, product, rows, vectors);
     }
@@ -167,6 +169,7 @@ class Worker {
   const Epilogue& epilogue_;
   const Plan& plan_;
   const ZeroPoints* zero_points_;
+  const Targets targets_ = epilogue_.targets();
   Patches patches_;
   const int64_t panel_sums_;
   const Scratch<float> sums_, panel_;
@@ -181,12 +184,7 @@ void convolve(const Call& call) {
   const Epilogue epilogue(call, layer.result, layer.window.outputs);
   require(layer.arithmetic == Arithmetic::kFloats || !weights.is_staged(), "this arithmetic needs packed words");
   require(!layer.on_matrix_unit || weights.width % (2 * kLanes) == 0, "the matrix unit needs wider panels");
-  std::optional<ZeroPoints> zero_points;
-  if (layer.input.has_codes()) {
-    zero_points = {int32_t(uint32_t(layer.zero_point) + (layer.input.type == kS8 ? 128u : 0u)),
-                   call.operand("column_sums").shaped({layer.window.outputs}).ints(),
-                   call.optional("weight_zero_points").shaped({layer.window.outputs}).ints()};
-  }
+  const auto zero_points = layer.zero_points(call);
   if (!layer.places) return;
   const Plan plan(call, layer, weights, epilogue);
   share_tasks(plan.row_blocks * layer.parts * plan.panel_ranges, plan.threads, [&](Tasks& tasks) {

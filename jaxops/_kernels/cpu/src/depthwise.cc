@@ -10,7 +10,6 @@ struct Depthwise::Strip {
   const float* weights;
   float zero_point;
   int64_t sample, top, left;  // where the first place's window starts in the input
-  int places;
   float* sums;
   const Shortcut* shortcut;
   const int64_t* offsets;
@@ -73,8 +72,9 @@ INLINE void compute_strip(const Strip s) {
       }
     }
     if (s.shortcut) {
-      const Shortcut finish = *s.shortcut;
-      EACH_PLACE if (p < s.places) finish(sums[p], s.offsets[p], channel);
+      Floats column[kPlaces][1];
+      EACH_PLACE column[p][0] = sums[p];
+      (*s.shortcut)(column, s.offsets, channel);
     } else {
       EACH_PLACE store(s.sums + p * stride + channel, sums[p]);
     }
@@ -124,9 +124,9 @@ void Depthwise::run(int64_t sample, int64_t row, int64_t column, int64_t count, 
   const Shortcut* shortcut = channels >= kLanes ? epilogue.shortcut() : nullptr;
   for (int64_t done = 0, offsets[kPlaces]; done < count; done += kPlaces) {
     const int places = int(std::min<int64_t>(count - done, kPlaces));
-    for (int p = 0; p < kPlaces; ++p) offsets[p] = offset + (done + p) * stride;
+    for (int p = 0; p < kPlaces; ++p) offsets[p] = offset + (done + std::min(p, places - 1)) * stride;
     const int64_t left = (column + done) * window_.x.stride - window_.x.before;
-    compute_({window_, input_, weights_, zero_point_, sample, top, left, places, scratch, shortcut, offsets});
+    compute_({window_, input_, weights_, zero_point_, sample, top, left, scratch, shortcut, offsets});
     if (!shortcut) epilogue.finish({scratch, round_up(channels, kLanes), places, offsets, 0, channels});
   }
 }

@@ -31,17 +31,35 @@ Epilogue::Epilogue(const Call& call, std::string_view prefix, Type type, int64_t
 
 void Epilogue::find_shortcut() {
   const Step *step = steps_, *const end = steps_ + count_;
-  const auto added = [&](Spread spread) {
-    const bool found = step != end && step->kind == Kind::kAdd && step->spread == spread;
-    return found ? reinterpret_cast<const float*>(step++->operand) : nullptr;
+  const auto next = [&](Kind kind, Spread spread = Spread::kNumber) {
+    return step != end && step->kind == kind && step->spread == spread ? step++ : nullptr;
   };
-  shortcut_.bias = added(Spread::kColumns);
-  shortcut_.residual = added(Spread::kTensor);
-  if (step != end && step->kind == Kind::kClamp) {
-    shortcut_.clamps = true, shortcut_.low = step->numbers[0], shortcut_.high = step->numbers[1];
-    ++step;
+  const auto operand = [](const Step* found) {
+    return found ? reinterpret_cast<const float*>(found->operand) : nullptr;
+  };
+  Shortcut& s = shortcut_;
+  s.scale = operand(next(Kind::kMultiply, Spread::kColumns));
+  s.bias = operand(next(Kind::kAdd, Spread::kColumns));
+  s.residual = operand(next(Kind::kAdd, Spread::kTensor));
+  if (const Step* found = next(Kind::kGate)) s.gates = true, std::copy_n(found->numbers, 4, s.gate);
+  if (const Step* found = next(Kind::kClamp)) s.clamps = true, s.low = found->numbers[0], s.high = found->numbers[1];
+  if (const Step* found = next(Kind::kMultiply)) s.stretches = true, s.factor = found->numbers[0];
+  if (const Step* found = next(Kind::kAdd)) s.stretches = true, s.shift = found->numbers[0];
+  if (const Step* found = type_ == kF32 ? nullptr : next(Kind::kQuantize)) {
+    const float zero = found->numbers[0];
+    s.quantizes = zero >= -128 && zero <= 255, s.zero_point = s.quantizes ? int32_t(zero) : 0;
+    s.least = found->numbers[1] - zero, s.most = found->numbers[2] - zero;
   }
-  has_shortcut_ = step == end && type_ == kF32;
+  has_shortcut_ = step == end && (s.quantizes ? type_ != kS32 : type_ == kF32);
+}
+
+Targets Epilogue::targets() const {
+  Targets targets{{result_}, {type_ == kU8 || type_ == kS8 ? 1 : 4}};
+  for (const Step& step : std::span(steps_, size_t(count_))) {
+    if (step.spread == Spread::kTensor)
+      targets.starts[1] = step.operand, targets.item_bytes[1] = step.kind == Kind::kAddCodes ? 1 : 4;
+  }
+  return targets;
 }
 
 bool Epilogue::reads_tensors() const {

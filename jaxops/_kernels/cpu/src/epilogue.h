@@ -22,20 +22,56 @@ struct Sums {
   const ZeroPoints* zero_points = nullptr;
 };
 
-// An epilogue so common that kernels apply it in their registers: a bias, a residual and a clamp, each optional.
+// The epilogues that are so common that kernels apply them in their registers. Each step is optional.
 struct Shortcut {
-  float* result = nullptr;
-  const float* bias = nullptr;
-  const float* residual = nullptr;
-  bool clamps = false;
-  float low = 0, high = 0;
+  char* result = nullptr;
+  const float *scale = nullptr, *bias = nullptr, *residual = nullptr;
+  bool gates = false, clamps = false, stretches = false, quantizes = false;
+  float gate[4] = {}, low = 0, high = 0, factor = 1, shift = -0.f, least = 0, most = 0;
+  int32_t zero_point = 0;
 
-  // Finishes one whole vector.
+  // Whether it has no more than a bias, a residual and a clamp.
+  bool is_plain() const { return !(scale || gates || stretches || quantizes); }
+
+  // Finishes one whole vector, if the shortcut is plain.
   INLINE void operator()(Floats value, int64_t offset, int64_t column) const {
     if (bias) value += load(bias + column);
     if (residual) value += load(residual + offset + column);
-    store(result + offset + column, clamps ? clamp(value, splat(low), splat(high)) : value);
+    store(result + 4 * (offset + column), clamps ? clamp(value, splat(low), splat(high)) : value);
   }
+
+  // Finishes whole vectors. Where rows have the same offset, the first of them is kept.
+  template <int Rows, int Vectors>
+  INLINE void operator()(Floats (&v)[Rows][Vectors], const int64_t* offsets, int64_t column) const {
+    const auto each = [&](auto step) __attribute__((always_inline)) {
+      UNROLL
+      for (int r = Rows - 1; r >= 0; --r) {
+        UNROLL
+        for (int at = 0; at < Vectors; ++at) step(v[r][at], r, column + at * kLanes);
+      }
+    };
+#define EACH(statement)                                                    \
+  each([&](Floats& x, [[maybe_unused]] int r, [[maybe_unused]] int64_t at) \
+           __attribute__((always_inline)) { statement; })
+    if (scale) EACH(x *= load(scale + at));
+    if (bias) EACH(x += load(bias + at));
+    if (residual) EACH(x += load(residual + offsets[r] + at));
+    if (gates) EACH(x *= clamp(multiply_add(x, splat(gate[0]), splat(gate[1])), splat(gate[2]), splat(gate[3])));
+    if (clamps) EACH(x = clamp(x, splat(low), splat(high)));
+    if (stretches) EACH(x = x * factor + shift);
+    char* const to = result;
+    if (!quantizes) return EACH(store(to + 4 * (offsets[r] + at), x));
+    EACH(x = smaller(larger(x, splat(least)), splat(most)) + kRounder);
+    EACH(x = Floats(Ints(x) + zero_point));
+    EACH(narrow(to + offsets[r] + at, Ints(x)));
+#undef EACH
+  }
+};
+
+// Where an epilogue is going to write and read, so that a kernel can fetch that while it computes.
+struct Targets {
+  const char* starts[2] = {};
+  int64_t item_bytes[2] = {};
 };
 
 class Epilogue {
@@ -49,8 +85,9 @@ class Epilogue {
     aim(result.bytes);
   }
 
-  void aim(char* result) { result_ = result, shortcut_.result = reinterpret_cast<float*>(result); }
+  void aim(char* result) { result_ = shortcut_.result = result; }
   const Shortcut* shortcut() const { return has_shortcut_ ? &shortcut_ : nullptr; }
+  Targets targets() const;
   bool reads_tensors() const;
   double cycles() const { return (2. + count_ * 2.) / kLanes; }  // roughly, for one element
   void finish(const Sums& sums) const;

@@ -24,22 +24,25 @@ INLINE uint64_t position(int64_t index, int64_t size) {
 }
 
 // One element from each of `count` columns of a matrix, or all from its one column.
+// Most indices are not negative, so a run counts from the end only once it has met one that is.
 template <bool Wraps, class Item, class Index>
 void pick_run(const Item* from, int64_t size, int64_t inner, const Index* indices, int64_t count, Item fill, Item* to) {
   constexpr int64_t kAhead = 64;
-  if (inner == 1) {
-    for (int64_t at = 0; at < count; ++at) {
+  const auto each = [&](const auto& pick) __attribute__((always_inline)) {
+    int64_t at = 0;
+    for (; at < count && uint64_t(int64_t(indices[at])) < uint64_t(size); ++at)
+      to[at] = pick(at, indices[at], std::false_type{});
+    for (; at < count; ++at) {
       const uint64_t row = position<Wraps>(indices[at], size);
-      to[at] = row < uint64_t(size) ? from[row] : fill;
+      to[at] = row < uint64_t(size) ? pick(at, int64_t(row), std::bool_constant<Wraps>{}) : fill;
     }
-    return;
-  }
-  for (int64_t at = 0; at < count; ++at) {
+  };
+  if (inner == 1) return each([=](int64_t, int64_t row, auto) { return from[row]; });
+  each([=](int64_t at, int64_t row, auto wraps) {
     const int64_t later = std::min(at + kAhead, count - 1);
-    prefetch(from + later, int64_t(position<Wraps>(indices[later], size) * uint64_t(inner) * sizeof(Item)));
-    const uint64_t row = position<Wraps>(indices[at], size);
-    to[at] = row < uint64_t(size) ? from[int64_t(row) * inner + at] : fill;
-  }
+    prefetch(from + later, int64_t(position<wraps>(indices[later], size) * uint64_t(inner) * sizeof(Item)));
+    return from[row * inner + at];
+  });
 }
 
 template <class Item>
@@ -131,19 +134,25 @@ void gather_slices(const Call& call) {
   char* const result = call.result().typed({data.type}).shaped({data[0], count, data.shape.back()}).bytes;
   with_indices(call, indices, [&](auto* given, auto wraps) {
     share_range(call, data[0] * count, 12 + double(bytes) / 8, [&, bytes](int64_t first, int64_t last) {
-      for (int64_t outer = first / count, tuple = first % count; first < last; first += kBatch) {
+      for (bool is_plain = true; first < last; first += kBatch) {
         const char* sources[kBatch];
         const int64_t batch = std::min(kBatch, last - first);
-        for (int64_t at = 0; at < batch; ++at) {
-          uint64_t slice = uint64_t(outer);
-          bool inside = true;
-          for (int64_t axis = 0; axis < depth; ++axis) {
-            const uint64_t place = position<wraps>(given[tuple * depth + axis], sizes[axis]);
-            slice = slice * uint64_t(sizes[axis]) + place, inside &= place < uint64_t(sizes[axis]);
+        const auto find = [&](auto from_the_end) {
+          bool all_inside = true;
+          for (int64_t at = 0, outer = first / count, tuple = first % count; at < batch; ++at) {
+            uint64_t slice = uint64_t(outer);
+            bool inside = true;
+            for (int64_t axis = 0; axis < depth; ++axis) {
+              const uint64_t place = position<from_the_end>(given[tuple * depth + axis], sizes[axis]);
+              slice = slice * uint64_t(sizes[axis]) + place, inside &= place < uint64_t(sizes[axis]);
+            }
+            prefetch(sources[at] = inside ? data.bytes + slice * uint64_t(bytes) : nullptr);
+            all_inside &= inside;
+            if (++tuple == count) tuple = 0, ++outer;
           }
-          prefetch(sources[at] = inside ? data.bytes + slice * uint64_t(bytes) : nullptr);
-          if (++tuple == count) tuple = 0, ++outer;
-        }
+          return all_inside;
+        };
+        if (!(is_plain = is_plain && find(std::false_type{}))) find(wraps);  // as in pick_run
         for (int64_t at = 0; at < batch; ++at) {
           char* const to = result + (first + at) * bytes;
           if (sources[at]) copy_bytes(to, sources[at], bytes);

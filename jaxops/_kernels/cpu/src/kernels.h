@@ -28,7 +28,7 @@
   X(true_positions) \
   X(value_range) \
   X(walk_forest) \
-  X(winograd)
+  X(winograd) X(winograd_line)
 // clang-format on
 
 #define DECLARE(name) void name(const Call& call);

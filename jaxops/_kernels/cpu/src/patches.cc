@@ -39,6 +39,34 @@ void check_processor(const Layer& layer) {
           "this processor lacks the instructions that the program was compiled for");
 }
 
+// Turns codes into parts of words. Signed ones move up by 128, as their zero point does.
+class CodeWriter {
+ public:
+  explicit CodeWriter(const Layer& layer)
+      : is_quads_(layer.arithmetic == Arithmetic::kQuads),
+        flip_(splat(layer.input.type != kS8 ? 0
+                    : is_quads_             ? int32_t(0x80808080)
+                                            : 0x800080)) {}
+
+  // It writes up to a vector too much, which the next run overwrites, or which meets zero weights.
+  INLINE void put(char* row, int64_t place, const char* from, int64_t count, bool may_overread) const {
+    const int step = is_quads_ ? kVectorBytes : kVectorBytes / 2;
+    const auto convert = [&](int64_t at, const void* codes) __attribute__((always_inline)) {
+      is_quads_ ? store(row + place + at, load<Ints>(codes) ^ flip_)
+                : store(row + 2 * (place + at), widen_to_pairs(codes) ^ flip_);
+    };
+    int64_t at = 0;
+    for (const int64_t end = may_overread ? count : count - step + 1; at < end; at += step) convert(at, from + at);
+    if (at >= count) return;
+    const Floats rest = load_bytes(from + at, int(count - at));
+    convert(at, &rest);
+  }
+
+ private:
+  const bool is_quads_;
+  const Ints flip_;
+};
+
 }  // namespace
 
 Layer::Layer(const Call& call)
@@ -93,6 +121,13 @@ Layer::Layer(const Call& call)
   row_bytes = (divide_up(4 * words, kLine) | (words > 64)) * kLine;  // an odd number of lines spreads over the cache
 }
 
+std::optional<ZeroPoints> Layer::zero_points(const Call& call) const {
+  if (!input.has_codes()) return std::nullopt;
+  return ZeroPoints{int32_t(uint32_t(zero_point) + (input.type == kS8 ? 128u : 0u)),
+                    call.operand("column_sums").shaped({window.outputs}).ints(),
+                    call.optional("weight_zero_points").shaped({window.outputs}).ints()};
+}
+
 Patches::Patches(const Layer& layer, int64_t most_rows)
     : table_stride(most_rows),
       table(layer.segments * most_rows),
@@ -100,9 +135,10 @@ Patches::Patches(const Layer& layer, int64_t most_rows)
       row_sums(most_rows),
       layer_(layer),
       item_bytes_(layer.input.item_bytes()),
+      input_end_(uintptr_t(layer.input.bytes + layer.input.size() * item_bytes_)),
       raw_bytes_(round_up(layer.taps_y * layer.taps_x * layer.channels * item_bytes_, kLine) + 2 * kLine),
       outside_(raw_bytes_),
-      staged_(layer.gathers      ? round_up(most_rows, MatrixUnit::kRows) * layer.row_bytes
+      staged_(layer.gathers      ? round_up(most_rows, MatrixUnit::kRows) * layer.row_bytes + 2 * kLine
               : layer.joins_taps ? most_rows * raw_bytes_
                                  : 0),
       raw_(raw_bytes_ * (layer.depthwise ? Depthwise::kPlaces : 1)),
@@ -121,26 +157,45 @@ Patches::Patches(const Layer& layer, int64_t most_rows)
   }
 }
 
-INLINE void Patches::gather(const Origin& at, char* to) const {
+// Calls `put(place, from, bytes)` for the runs of memory that make up a window, in order.
+template <class Put>
+INLINE void Patches::for_each_piece(const Origin& at, Put put) const {
   const Window& w = layer_.window;
   const int64_t sign = layer_.transposed ? -1 : 1, bytes = layer_.channels * item_bytes_, taps = layer_.taps_x;
   const bool is_run = sign * w.x.dilation == 1 && layer_.groups == 1 && at.left >= 0 && at.left + taps <= w.x.size;
-  for (int64_t i = 0; i < layer_.taps_y; ++i, to += taps * bytes) {
+  for (int64_t i = 0; i < layer_.taps_y; ++i) {
     const int64_t row = at.top + sign * i * w.y.dilation;
     const auto source = [&](int64_t column) {
       return layer_.input.bytes + item_bytes_ * (w.input_offset(at.sample, row, column) + at.channel);
     };
     if (i >= at.taps_y || !w.y.holds(row)) {
-      copy_bytes(to, outside_, taps * bytes);
+      put(i * taps * bytes, outside_, taps * bytes);
     } else if (is_run) {
-      copy_bytes(to, source(at.left), taps * bytes);
+      put(i * taps * bytes, source(at.left), taps * bytes);
     } else {
       for (int64_t j = 0; j < taps; ++j) {
         const int64_t column = at.left + sign * j * w.x.dilation;
-        copy_bytes(to + j * bytes, j < at.taps_x && w.x.holds(column) ? source(column) : outside_, bytes);
+        put((i * taps + j) * bytes, j < at.taps_x && w.x.holds(column) ? source(column) : outside_, bytes);
       }
     }
   }
+}
+
+INLINE void Patches::gather(const Origin& at, char* to) const {
+  for_each_piece(at, [to](int64_t place, const char* from, int64_t bytes) { copy_bytes(to + place, from, bytes); });
+}
+
+void Patches::sum_codes(int64_t row) {
+  const bool is_quads = layer_.arithmetic == Arithmetic::kQuads;
+  const int64_t bytes = layer_.taps_y * layer_.taps_x * layer_.channels * (is_quads ? 1 : 2);
+  const char* const from = staged_ + row * layer_.row_bytes;
+  Ints total{};
+  for (int64_t at = 0; at < bytes; at += kVectorBytes) {
+    Bits words = Bits(at + kVectorBytes <= bytes ? load(from + at) : load_bytes(from + at, int(bytes - at)));
+    if (is_quads) words = (words & 0xff00ffu) + (words >> 8 & 0xff00ffu);
+    total = dot_pairs(total, Ints(words), splat(0x10001));
+  }
+  row_sums[row] = int32_t(across_lanes(Bits(total), [](Bits a, Bits b) { return a + b; }));
 }
 
 INLINE void Patches::point(const Origin& at) {
@@ -182,39 +237,16 @@ constexpr int odd_lane(int lane) { return 2 * lane + 1; }
 
 }  // namespace
 
-// Turns a gathered row into words. Signed codes move up by 128, as their zero point does.
-void Patches::convert(const char* from, int64_t row) {
+// Turns a gathered row into words of two bfloat16.
+void Patches::round_floats(const char* from, int64_t row) {
   const int64_t count = layer_.taps_y * layer_.taps_x * layer_.channels;
   char* const to = staged_ + row * layer_.row_bytes;
-  if (layer_.arithmetic == Arithmetic::kBfloats) {
-    for (int64_t at = 0; at < count; at += 2 * kLanes) {
-      const Floats a = first_lanes(load(from + 4 * at), lanes_of(count - at), 0);
-      const Floats b = first_lanes(load(from + 4 * (at + kLanes)), lanes_of(count - at - kLanes), 0);
-      store(to + 2 * at,
-            to_bfloats(shuffle<even_lane>(a, b, kEachLane)) | to_bfloats(shuffle<odd_lane>(a, b, kEachLane)) << 16);
-    }
-    return;
+  for (int64_t at = 0; at < count; at += 2 * kLanes) {
+    const Floats a = first_lanes(load(from + 4 * at), lanes_of(count - at), 0);
+    const Floats b = first_lanes(load(from + 4 * (at + kLanes)), lanes_of(count - at - kLanes), 0);
+    store(to + 2 * at, to_bfloats(shuffle<even_lane>(a, b, kEachLane)) | to_bfloats(shuffle<odd_lane>(a, b, kEachLane))
+                                                                             << 16);
   }
-  const bool is_quads = layer_.arithmetic == Arithmetic::kQuads;
-  const uint32_t flip = layer_.input.type == kS8 ? 0x80808080 : 0;
-  const int64_t step = is_quads ? kVectorBytes : kVectorBytes / 2;
-  Ints total{};
-  for (int64_t at = 0; at < count; at += step) {
-    const int real = int(std::min(step, count - at));
-    Bits words = load<Bits>(from + at) ^ flip;
-    if (real < step) words = Bits(load_bytes(&words, real));
-    if (is_quads) {
-      store(to + at, words);
-      words = (words & 0xff00ffu) + (words >> 8 & 0xff00ffu);
-    } else {
-      uint16_t pairs[2 * kLanes];
-      store(pairs, words);
-      words = Bits(widen(pairs));
-      store(to + 2 * at, words = (words | words << 8) & 0xff00ffu);
-    }
-    total = dot_pairs(total, Ints(words), splat(0x10001));
-  }
-  if (layer_.sums_rows) row_sums[row] = int32_t(across_lanes(Bits(total), [](Bits a, Bits b) { return a + b; }));
 }
 
 // Adds up to `most` places after the last one, whose window starts at `left`, as long as they lie inside the input.
@@ -234,6 +266,33 @@ int64_t Patches::repeat(int64_t left, int64_t most) {
   return count;
 }
 
+// The same for codes, which it gathers.
+int64_t Patches::repeat_codes(const Origin& at, int64_t most) {
+  constexpr int kMostRuns = 16;
+  const Layer& l = layer_;
+  const Axis& x = l.window.x;
+  const int64_t count = std::min(most, (x.size - at.left - x.kernel) / x.stride), runs = l.taps_y;
+  if (count <= 0 || x.dilation != 1 || l.groups != 1 || runs > kMostRuns) return 0;
+  const char* sources[kMostRuns];
+  int64_t steps[kMostRuns];
+  for (int64_t i = 0, row = at.top; i < runs; ++i, row += l.window.y.dilation) {
+    const bool inside = l.window.y.holds(row);
+    sources[i] = inside ? l.input.bytes + l.window.input_offset(at.sample, row, at.left) : outside_;
+    steps[i] = inside ? x.stride * l.channels : 0;
+    if (!may_overread(sources[i] + count * steps[i] + x.kernel * l.channels)) return 0;
+  }
+  const CodeWriter writer(l);
+  const int64_t bytes = x.kernel * l.channels, row_bytes = l.row_bytes, outputs = l.window.outputs;
+  char* to = staged_ + rows * row_bytes;
+  int64_t* const own = offsets + rows;
+  for (int64_t place = 0, last = own[-1]; place < count; ++place, to += row_bytes) {
+    for (int64_t i = 0; i < runs; ++i) writer.put(to, i * bytes, sources[i] + (place + 1) * steps[i], bytes, true);
+    own[place] = last += outputs;
+  }
+  rows += count;
+  return count;
+}
+
 void Patches::move_to(int64_t part, int64_t first, int64_t last) {
   if (part == part_ && first == first_) return;
   part_ = part, first_ = first, rows = 0;
@@ -243,8 +302,10 @@ void Patches::move_to(int64_t part, int64_t first, int64_t last) {
   const int64_t channel = part % l.groups * l.channels;
   const int64_t taps_y = l.transposed ? divide_up(y.kernel - phase_y, y.stride) : l.taps_y;
   const int64_t taps_x = l.transposed ? divide_up(x.kernel - phase_x, x.stride) : l.taps_x;
-  const bool as_it_is = l.arithmetic == Arithmetic::kFloats ||
-                        (l.arithmetic == Arithmetic::kQuads && l.input.type == kU8 && !l.sums_rows);
+  const bool as_it_is =
+      l.arithmetic == Arithmetic::kFloats || (l.arithmetic == Arithmetic::kQuads && l.input.type == kU8);
+  const bool has_codes = item_bytes_ == 1;
+  const CodeWriter writer(l);
   if (l.depthwise) depthwise_epilogue_->aim(as_it_is ? static_cast<char*>(staged_) : raw_);
   for_each_run(l.height, l.width, first, last, [&](int64_t sample, int64_t row, int64_t start, int64_t count) {
     if (l.per_sample) sample = part;
@@ -262,7 +323,10 @@ void Patches::move_to(int64_t part, int64_t first, int64_t last) {
         const int64_t places = std::min<int64_t>(count - done, Depthwise::kPlaces);
         l.depthwise->run(sample, row, start + done, places, *depthwise_epilogue_, 0, raw_bytes_ / item_bytes_,
                          depthwise_sums_);
-        for (int64_t at = 0; at < places; ++at) convert(raw_ + at * raw_bytes_, rows++);
+        for (int64_t at = 0; at < places; ++at, ++rows) {
+          const char* const own = raw_ + at * raw_bytes_;
+          has_codes ? writer.put(staged_ + rows * l.row_bytes, 0, own, l.channels, true) : round_floats(own, rows);
+        }
       }
     } else {
       for (int64_t column = start; column < start + count; ++column) {
@@ -274,11 +338,22 @@ void Patches::move_to(int64_t part, int64_t first, int64_t last) {
           if (out_row < 0 || out_row >= y.out_size || out_column < 0 || out_column >= x.out_size) continue;
         }
         offsets[rows] = l.window.result_offset(sample, out_row, out_column);
-        l.gathers ? gather(at, as_it_is ? staged_ + rows * l.row_bytes : raw_) : point(at);
-        if (!as_it_is) convert(raw_, rows);
+        if (!l.gathers) {
+          point(at);
+        } else if (has_codes) {
+          for_each_piece(at, [&, to = staged_ + rows * l.row_bytes](int64_t place, const char* from, int64_t bytes)
+                                 __attribute__((always_inline)) {
+                                   writer.put(to, place, from, bytes, may_overread(from + bytes));
+                                 });
+        } else {
+          gather(at, raw_), round_floats(raw_, rows);
+        }
         ++rows;
-        if (!l.gathers && !l.transposed && at.left >= 0) column += repeat(at.left, start + count - column - 1);
+        if (l.transposed || at.left < 0) continue;
+        if (!l.gathers) column += repeat(at.left, start + count - column - 1);
+        if (has_codes) column += repeat_codes(at, start + count - column - 1);
       }
     }
   });
+  for (int64_t row = 0; l.sums_rows && has_codes && row < rows; ++row) sum_codes(row);
 }

@@ -13,6 +13,7 @@
 // What all the threads of a call share.
 struct Layer {
   explicit Layer(const Call& call);
+  std::optional<ZeroPoints> zero_points(const Call& call) const;  // if the input has codes
 
   Array input, result;
   Arithmetic arithmetic;
@@ -55,12 +56,19 @@ class Patches {
   };
 
   void point(const Origin& at);
+  template <class Put>
+  void for_each_piece(const Origin& at, Put put) const;
   void gather(const Origin& at, char* to) const;
+  bool may_overread(const char* end) const { return input_end_ - uintptr_t(end) >= kVectorBytes; }
+  void sum_codes(int64_t row);
   int64_t repeat(int64_t left, int64_t most);
-  void convert(const char* from, int64_t row);
+  int64_t repeat_codes(const Origin& at, int64_t most);
+  void round_floats(const char* from, int64_t row);
 
   const Layer& layer_;
-  const int64_t item_bytes_, raw_bytes_;
+  const int64_t item_bytes_;
+  const uintptr_t input_end_;
+  const int64_t raw_bytes_;
   const Scratch<char> outside_, staged_, raw_;
   const Scratch<float> depthwise_sums_;
   std::optional<Epilogue> depthwise_epilogue_;

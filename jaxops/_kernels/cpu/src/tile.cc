@@ -28,11 +28,12 @@ INLINE void multiply_tile(const Product& p, float* const partial) {
   Floats sums[Rows][Vectors];
   EACH_ROW EACH_VECTOR sums[r][v] = Floats{};
   if (p.accumulate) EACH_ROW EACH_VECTOR sums[r][v] = load(partial + r * p.sums_stride + v * kLanes);
-  if (p.shortcut) {
-    EACH_ROW for (int line = 0; line < kLines; ++line) {
-      const int64_t at = 4 * (p.offsets[r] + p.column) + line * kLine;
-      prefetch(p.shortcut->result, at);
-      if (p.shortcut->residual) prefetch(p.shortcut->residual, at);
+  if (p.offsets) {
+    for (int which = 0; which < 2 && p.targets.starts[which]; ++which) {
+      const int64_t item = p.targets.item_bytes[which];
+      const char* const start = p.targets.starts[which] + p.column * item;
+      EACH_ROW prefetch(start, p.offsets[r] * item);
+      for (int line = 1; line < kLines && item == 4; ++line) EACH_ROW prefetch(start, 4 * p.offsets[r] + line * kLine);
     }
   }
   const char* weights = p.weights;
@@ -59,15 +60,16 @@ INLINE void multiply_tile(const Product& p, float* const partial) {
     EACH_ROW EACH_VECTOR store(partial + r * stride + v * kLanes, sums[r][v]);
     return;
   }
-  const Shortcut last = *p.shortcut;
-  const int64_t column = p.column, *const offsets = p.offsets;
-  if (last.bias) EACH_VECTOR EACH_ROW sums[r][v] += load(last.bias + column + v * kLanes);
-  if (last.residual) EACH_ROW EACH_VECTOR sums[r][v] += load(last.residual + offsets[r] + column + v * kLanes);
-  if (last.clamps) EACH_ROW EACH_VECTOR sums[r][v] = clamp(sums[r][v], splat(last.low), splat(last.high));
-  EACH_ROW {
-    float* const row = last.result + offsets[r] + column;
-    EACH_VECTOR store(row + v * kLanes, sums[r][v]);
+  if constexpr (A == Arithmetic::kPairs || A == Arithmetic::kQuads) {
+    const ZeroPoints& zero = *p.zero_points;
+    EACH_VECTOR {
+      const Bits common = load<Bits>(zero.column_sums + p.column + v * kLanes) * uint32_t(zero.of_input);
+      EACH_ROW sums[r][v] = to_floats(Ints(Bits(sums[r][v]) - common));
+    }
   }
+  int64_t offsets[Rows];  // a copy, which stores cannot be taken to change
+  EACH_ROW offsets[r] = p.offsets[r];
+  (*p.shortcut)(sums, offsets, p.column);
 }
 
 #undef EACH_ROW

@@ -41,9 +41,12 @@ struct Product {
   int64_t row_start = 0, row_step = 4;  // in bytes
   Ahead ahead = {};
 
-  // If this is set, the results go through it and not to `sums`.
-  const Shortcut* shortcut = nullptr;
+  // If `offsets` is set, the targets of the rows are fetched. If `shortcut` is too, the results go through it and not
+  // to `sums`. Sums of integers first lose their input's zero point.
   const int64_t* offsets = nullptr;
+  Targets targets = {};
+  const Shortcut* shortcut = nullptr;
+  const ZeroPoints* zero_points = nullptr;
   int64_t column = 0;
 };
 

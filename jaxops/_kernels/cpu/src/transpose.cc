@@ -36,6 +36,21 @@ void transpose_matrices(const Call& call) {
                 across = divide_up(columns, kBlock);
   const float* data = input.floats();
   float* result = call.result().shaped({input[0], columns, rows}).floats();
+  if (const int64_t few = std::min(rows, columns), many = rows * columns / std::max<int64_t>(few, 1); few <= 4) {
+    // An image's colours: a square of vectors would be mostly empty.
+    const int64_t blocks = divide_up(many, 4 * kBlock), read_step = few == rows ? 1 : few,
+                  write_step = few == rows ? few : 1;
+    return share_range(call, few ? input[0] * blocks : 0, double(4 * kBlock * few), [=](int64_t first, int64_t last) {
+      for (int64_t block = first; block < last; ++block) {
+        const int64_t base = block / blocks * few * many, start = block % blocks * 4 * kBlock;
+        for (int64_t colour = 0, end = std::min(start + 4 * kBlock, many); colour < few; ++colour) {
+          const float* const from = data + base + colour * (few == rows ? many : 1);
+          float* const to = result + base + colour * (few == rows ? 1 : many);
+          for (int64_t at = start; at < end; ++at) to[at * write_step] = from[at * read_step];
+        }
+      }
+    });
+  }
   const double cycles =
       0.5 * double(round_up(std::min(rows, kBlock), kLanes) * round_up(std::min(columns, kBlock), kLanes));
   share_range(call, input[0] * down * across, cycles, [=](int64_t first, int64_t last) {

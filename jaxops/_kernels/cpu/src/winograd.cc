@@ -8,92 +8,40 @@
 #include "kernels.h"
 #include "patches.h"
 #include "weights.h"
+#include "winograd.h"
 
 namespace {
 
-// Each transform takes a line of values, which lie `Step` apart, to another.
-template <int Tile>
-struct Transform;
-
-template <>
-struct Transform<2> {
-  template <int Step>
-  static INLINE void input(Floats* v) {
-    const Floats a = v[0], b = v[Step], c = v[2 * Step], d = v[3 * Step];
-    v[0] = c - a, v[Step] = c + b, v[2 * Step] = c - b, v[3 * Step] = d - b;
-  }
-  template <int Step>
-  static INLINE void kernel(Floats* v) {
-    const Floats even = 0.5f * (v[0] + v[2 * Step]), odd = 0.5f * v[Step];
-    v[3 * Step] = v[2 * Step], v[0] = -v[0], v[Step] = even + odd, v[2 * Step] = even - odd;
-  }
-  template <int Step>
-  static INLINE void output(Floats* v) {
-    const Floats b = v[Step], c = v[2 * Step];
-    v[0] += b + c, v[Step] = b - c + v[3 * Step];
-  }
-};
-
-template <>
-struct Transform<4> {
-  // It evaluates at 0, ±p, ±q and infinity. These points round several times less than the customary 1 and 2.
-  static constexpr float p = 0.625f, q = 1.5f, pp = p * p, qq = q * q;
-  static constexpr float at_p = 2 * pp * (pp - qq), at_q = 2 * qq * (qq - pp);
-  static INLINE Floats add(Floats a, float factor, Floats b) { return multiply_add(splat(factor), b, a); }
-
-  template <int Step>
-  static INLINE void input(Floats* v) {
-    const Floats a = v[0], b = v[Step], c = v[2 * Step], d = v[3 * Step], e = v[4 * Step], f = v[5 * Step];
-    const Floats even_p = add(e, -qq, c), odd_p = add(d, -qq, b), even_q = add(e, -pp, c), odd_q = add(d, -pp, b);
-    v[0] = add(add(e, -pp - qq, c), pp * qq, a), v[5 * Step] = add(add(f, -pp - qq, d), pp * qq, b);
-    v[Step] = add(even_p, p, odd_p), v[2 * Step] = add(even_p, -p, odd_p);
-    v[3 * Step] = add(even_q, q, odd_q), v[4 * Step] = add(even_q, -q, odd_q);
-  }
-  template <int Step>
-  static INLINE void kernel(Floats* v) {
-    const Floats a = v[0], b = v[Step], c = v[2 * Step];
-    const Floats even_p = add(a, pp, c) * (1 / at_p), even_q = add(a, qq, c) * (1 / at_q);
-    v[0] = a * (1 / (pp * qq)), v[5 * Step] = c;
-    v[Step] = add(even_p, p / at_p, b), v[2 * Step] = add(even_p, -p / at_p, b);
-    v[3 * Step] = add(even_q, q / at_q, b), v[4 * Step] = add(even_q, -q / at_q, b);
-  }
-  template <int Step>
-  static INLINE void output(Floats* v) {
-    const Floats even_p = v[Step] + v[2 * Step], odd_p = v[Step] - v[2 * Step];
-    const Floats even_q = v[3 * Step] + v[4 * Step], odd_q = v[3 * Step] - v[4 * Step];
-    v[0] += even_p + even_q, v[Step] = add(odd_p * p, q, odd_q), v[2 * Step] = add(even_p * pp, qq, even_q);
-    v[3 * Step] = add(add(v[5 * Step], pp * p, odd_p), qq * q, odd_q);
-  }
-};
-
-#define EACH(index, count) \
-  UNROLL                   \
-  for (int index = 0; index < (count); ++index)
-
-template <int Tile>
+// Codes are transformed as pairs of int16. Their sums stay exact, while four times a sum fits in an int32.
+template <int Tile, bool Codes>
 class Winograd {
   static constexpr int kSpan = Tile + 2, kPoints = kSpan * kSpan;
-  using T = Transform<Tile>;
+  using T = Transform<kSpan>;
+  using Operand = std::conditional_t<Codes, Pairs, Floats>;
+  using Sum = std::conditional_t<Codes, Bits, Floats>;
 
  public:
   Winograd(const Call& call, const Layer& layer)
       : call_(call),
         layer_(layer),
         w_(layer.window),
+        words_(w_.channels / (Codes ? 2 : 1)),
+        zero_points_(layer.zero_points(call)),
         epilogue_(call, layer.result, w_.outputs),
-        weights_(call, 1, 9, w_.channels, w_.outputs),
-        keeps_weights_(4 * kPoints * w_.channels * w_.outputs <= cache_bytes() / 3),
+        weights_(call, 1, 9, words_, w_.outputs),
+        keeps_weights_(4 * kPoints * words_ * w_.outputs <= cache_bytes() / 3),
         down_(divide_up(w_.y.out_size, Tile)),
         across_(divide_up(w_.x.out_size, Tile)),
         tiles_(w_.batch * down_ * across_),
-        stride_(round_up(w_.channels, kLanes)) {}
+        stride_(round_up(words_, kLanes)) {}
 
   void run() {
     if (!tiles_) return;
-    const int threads = threads_for(call_, double(tiles_ * kPoints * (w_.channels + 32) * w_.outputs) / (2 * kLanes));
+    const int threads = threads_for(call_, double(tiles_ * kPoints * (words_ + 32) * w_.outputs) / (2 * kLanes));
     // Large weights are transformed again for each block of tiles, which should then be large.
     const int64_t tile_bytes = 4 * kPoints * (stride_ + weights_.width);
-    const int64_t most = keeps_weights_ ? 24 : std::clamp<int64_t>(cache_bytes() * 5 / 8 / tile_bytes, 24, 120);
+    const int64_t fewest = cache_bytes() > 512 << 10 ? 24 : 50;  // behind a small cache lies a fast one
+    const int64_t most = keeps_weights_ ? 24 : std::clamp<int64_t>(cache_bytes() * 5 / 8 / tile_bytes, fewest, 120);
     int64_t blocks = divide_up(tiles_, most);
     if (blocks > 1 || weights_.panels % threads) blocks = std::min(round_up(blocks, threads), divide_up(tiles_, 6));
     const int64_t size = divide_up(tiles_, blocks), panels = weights_.panels;
@@ -124,11 +72,11 @@ class Winograd {
           width_(all.weights_.width),
           input_step_(size * all.stride_ + kLine / 4),
           sums_step_(size * width_ + kLine / 4),
-          depth_(all.keeps_weights_ ? w_.channels : std::min(kChannels, w_.channels)),
+          depth_(all.keeps_weights_ ? all.words_ : std::min(kWords, all.words_)),
           point_step_(depth_ * width_ + kLine / 4),
           inputs_(kPoints * input_step_),
           sums_(kPoints * sums_step_),
-          results_(Tile * Tile * width_),
+          results_((kBatch + Tile * Tile) * width_),
           raw_(9 * depth_ * width_),
           points_(kPoints * point_step_ * (all.keeps_weights_ ? all.weights_.panels : 1)),
           table_(size),
@@ -144,14 +92,14 @@ class Winograd {
       for_each_tile([&](int64_t tile, int64_t sample, int64_t row, int64_t column) {
         const int64_t top = row - w_.y.before, left = column - w_.x.before;
         const bool inside =
-            top >= 0 && left >= 0 && top + kSpan <= w_.y.size && left + kSpan <= w_.x.size && w_.channels % kLanes == 0;
+            top >= 0 && left >= 0 && top + kSpan <= w_.y.size && left + kSpan <= w_.x.size && all_.words_ % kLanes == 0;
         inside ? transform_tile<true>(tile, sample, top, left) : transform_tile<false>(tile, sample, top, left);
       });
     }
 
     void multiply_panel(int64_t panel) {
       const Weights& weights = all_.weights_;
-      const int64_t channels = w_.channels, rows = last_ - first_;
+      const int64_t channels = all_.words_, rows = last_ - first_;
       const int vectors = int(divide_up(std::min(width_, w_.outputs - panel * width_), kLanes));
       float* const points = points_ + (all_.keeps_weights_ ? panel * kPoints * point_step_ : 0);
       const Ahead next = weights.ahead({0, (panel + 1) % weights.panels, 0, 9, 0, channels}, rows, channels);
@@ -171,7 +119,7 @@ class Winograd {
           if (!all_.keeps_weights_)
             product.ahead =
                 Ahead::spread(next.start + next.left * start / channels + point * share, share, rows, depth);
-          multiply(Arithmetic::kFloats, product, rows, vectors);
+          multiply(all_.layer_.arithmetic, product, rows, vectors);
         }
       }
     }
@@ -179,49 +127,64 @@ class Winograd {
     // Returns whether every result was finite.
     bool transform_output(int64_t panel) {
       const int64_t first = panel * width_, columns = std::min(width_, w_.outputs - first), step = sums_step_;
-      const Shortcut* shortcut = columns % kLanes ? nullptr : all_.epilogue_.shortcut();
+      const Shortcut* shortcut = all_.epilogue_.shortcut();
+      if (shortcut && (Codes || columns % kLanes || !shortcut->is_plain())) shortcut = nullptr;
       const Shortcut finish = shortcut ? *shortcut : Shortcut{};
-      Floats nothing{};  // x * 0 is NaN unless x is finite
+      Floats nothing{};                                                            // x * 0 is NaN unless x is finite
+      const ZeroPoints none{0, Codes ? all_.zero_points_->column_sums : nullptr};  // they were subtracted first
+      int64_t offsets[kBatch + Tile * Tile], held = 0;
       for_each_tile([&](int64_t tile, int64_t sample, int64_t row, int64_t column) {
         const int64_t down = std::min<int64_t>(Tile, w_.y.out_size - row),
                       across = std::min<int64_t>(Tile, w_.x.out_size - column);
-        int64_t offsets[Tile * Tile];
         for (int64_t i = 0; i < down; ++i) {
-          for (int64_t j = 0; j < across; ++j) offsets[i * across + j] = w_.result_offset(sample, row + i, column + j);
+          const int64_t start = w_.result_offset(sample, row + i, column);
+          for (int64_t j = 0; j < across; ++j) offsets[held + i * across + j] = start + j * w_.outputs;
         }
         for (int64_t at = 0; at < columns; at += kLanes) {
-          Floats v[kPoints];
+          Sum v[kPoints];
           const float* const from = sums_ + tile * width_ + at;
           EACH(i, kSpan) {
-            EACH(j, kSpan) v[i * kSpan + j] = load(from + (i * kSpan + j) * step);
+            EACH(j, kSpan) v[i * kSpan + j] = load<Sum>(from + (i * kSpan + j) * step);
             T::template output<1>(v + i * kSpan);
           }
           EACH(j, Tile) {
             T::template output<kSpan>(v + j);
             EACH(i, Tile) {
               if (i >= down || j >= across) continue;
-              const Floats value = v[i * kSpan + j];
-              nothing = multiply_add(value, Floats{}, nothing);
-              shortcut ? finish(value, offsets[i * across + j], first + at)
-                       : store(results_ + (i * across + j) * width_ + at, value);
+              const Floats value = Codes ? Floats(Ints(v[i * kSpan + j]) >> 2) : Floats(v[i * kSpan + j]);
+              if (!Codes) nothing = multiply_add(value, Floats{}, nothing);
+              !Codes&& shortcut ? finish(value, offsets[i * across + j], first + at)
+                                : store(results_ + (held + i * across + j) * width_ + at, value);
             }
           }
         }
-        if (!shortcut) all_.epilogue_.finish({results_, width_, down * across, offsets, first, columns});
+        if (shortcut || ((held += down * across) < kBatch && first_ + tile + 1 < last_)) return;
+        all_.epilogue_.finish(
+            {results_, width_, std::exchange(held, 0), offsets, first, columns, Codes ? &none : nullptr});
       });
       return lane_sum(nothing) == 0;
     }
 
    private:
-    static constexpr int64_t kChannels = 32;  // of large weights, that are transformed at a time
+    static constexpr int64_t kBatch = 32;  // results that go through the epilogue together
+    static constexpr int64_t kWords =
+        2048 / kPanelWidth;  // of the depth of large weights, that are transformed at a time
 
     void transform_weights(const Weights::Block& block, int vectors, float* to) const {
       const auto* from = reinterpret_cast<const float*>(all_.weights_.fetch(block, raw_));
-      const int64_t tap_step = (all_.weights_.is_staged() ? block.channels : w_.channels) * width_, step = point_step_;
+      const int64_t tap_step = (all_.weights_.is_staged() ? block.channels : all_.words_) * width_, step = point_step_;
+      uint32_t zeros[kPanelWidth] = {};  // of each column, in both halves of a word
+      if (const int32_t* given = Codes ? all_.zero_points_->of_weights : nullptr) {
+        for (int64_t at = 0, first = block.panel * width_; at < std::min(width_, w_.outputs - first); ++at)
+          zeros[at] = uint16_t(given[first + at]) * 0x10001u;
+      }
       for (int64_t channel = 0; channel < block.channels; ++channel) {
         for (int64_t at = channel * width_, end = at + vectors * kLanes; at < end; at += kLanes) {
-          Floats v[kPoints];
-          EACH(i, 3) EACH(j, 3) v[i * kSpan + j] = load(from + (3 * i + j) * tap_step + at);
+          Operand v[kPoints];
+          EACH(i, 3) EACH(j, 3) {
+            v[i * kSpan + j] = load<Operand>(from + (3 * i + j) * tap_step + at);
+            if constexpr (Codes) v[i * kSpan + j] -= load<Pairs>(zeros + at - channel * width_);
+          }
           EACH(j, 3) T::template kernel<kSpan>(v + j);
           EACH(i, kSpan) {
             T::template kernel<1>(v + i * kSpan);
@@ -242,18 +205,27 @@ class Winograd {
 
     template <bool Inside>
     void transform_tile(int64_t tile, int64_t sample, int64_t top, int64_t left) {
-      const float* const input = all_.layer_.input.template as<const float>();
+      const char* const input = all_.layer_.input.bytes;
       const Axis y = w_.y, x = w_.x;
-      const int64_t channels = w_.channels, corner = w_.input_offset(sample, top, left), line = x.capacity * channels,
-                    step = input_step_;
+      const int64_t words = all_.words_, corner = w_.input_offset(sample, top, left) / (Codes ? 2 : 1),
+                    line = x.capacity * words, step = input_step_;
+      const int16_t flip = all_.layer_.input.type == kS8 ? 128 : 0, zero = int16_t(all_.layer_.zero_point + flip);
+      const auto value = [=](int64_t word, int count) __attribute__((always_inline)) {
+        if constexpr (Codes) {
+          const Floats codes = Inside ? Floats{} : load_bytes(input + 2 * word, 2 * count);
+          return (Pairs(widen_to_pairs(Inside ? static_cast<const void*>(input + 2 * word) : &codes)) ^ flip) - zero;
+        } else {
+          return read(reinterpret_cast<const float*>(input) + word, count);
+        }
+      };
       float* const to = inputs_ + tile * all_.stride_;
-      for (int64_t at = 0; at < channels; at += kLanes) {
-        Floats v[kPoints];
+      for (int64_t at = 0; at < words; at += kLanes) {
+        Operand v[kPoints];
         EACH(i, kSpan) {
           EACH(j, kSpan) {
             const bool is_real = Inside || (y.holds(top + i) && x.holds(left + j));
-            const int64_t place = corner + i * line + j * channels + at;
-            v[i * kSpan + j] = is_real ? read(input + place, Inside ? kLanes : lanes_of(channels - at)) : Floats{};
+            v[i * kSpan + j] =
+                is_real ? value(corner + i * line + j * words + at, Inside ? kLanes : lanes_of(words - at)) : Operand{};
           }
           T::template input<1>(v + i * kSpan);
         }
@@ -277,24 +249,31 @@ class Winograd {
   const Call& call_;
   const Layer& layer_;
   const Window& w_;
+  const int64_t words_;  // in the channels
+  const std::optional<ZeroPoints> zero_points_;
   const Epilogue epilogue_;
   const Weights weights_;
   const bool keeps_weights_;  // whether each thread transforms them only once
   const int64_t down_, across_, tiles_, stride_;
 };
 
-#undef EACH
-
 }  // namespace
 
 void winograd(const Call& call) {
   const Layer layer(call);
   const auto suits = [](const Axis& axis) { return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1; };
-  require(
-      suits(layer.window.y) && suits(layer.window.x) && layer.parts == 1 && layer.segments == 9 && !layer.transposed,
-      "Winograd's method takes a plain 3x3 window");
+  const Window& w = layer.window;
+  require(suits(w.y) && suits(w.x) && layer.parts == 1 && !layer.joins_taps && !layer.depthwise && !layer.transposed,
+          "Winograd's method takes a plain 3x3 window");
+  if (layer.arithmetic == Arithmetic::kPairs) {
+    require(w.channels % 2 == 0 && call.integer("form") == int(Weights::Form::kPanels),
+            "the codes must be packed in pairs");
+    call.operand("weights").typed({kU32});
+    return Winograd<2, true>(call, layer).run();
+  }
+  require(layer.arithmetic == Arithmetic::kFloats, "Winograd's method takes floats or pairs");
   call.operand("weights").typed({kF32});
   require(Weights::Form(call.integer("form")) != Weights::Form::kRows,
           "Winograd's method takes a convolution's weights");
-  call.integer("tile") == 4 ? Winograd<4>(call, layer).run() : Winograd<2>(call, layer).run();
+  call.integer("tile") == 4 ? Winograd<4, false>(call, layer).run() : Winograd<2, false>(call, layer).run();
 }

@@ -30,6 +30,7 @@ INLINE void store_bytes(void* to, Floats value, int count) {
 INLINE Ints widen(const uint8_t* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 INLINE Ints widen(const int8_t* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE Ints widen(const uint16_t* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+INLINE Ints widen_to_pairs(const void* from) { return Ints(_mm512_cvtepu8_epi16(load<__m256i>(from))); }  // of uint8
 INLINE Floats widen_float16(const uint16_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 // Stores the lowest byte of each lane.

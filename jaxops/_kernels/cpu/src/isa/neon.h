@@ -17,6 +17,7 @@ INLINE Ints widen(const uint8_t* from) {
 }
 INLINE Ints widen(const int8_t* from) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))); }
 INLINE Ints widen(const uint16_t* from) { return Ints(vmovl_u16(vld1_u16(from))); }
+INLINE Ints widen_to_pairs(const void* from) { return Ints(vmovl_u8(vcreate_u8(load<uint64_t>(from)))); }
 INLINE Floats widen_float16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 
 INLINE void narrow(void* to, Ints value) {

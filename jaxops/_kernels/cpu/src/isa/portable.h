@@ -17,6 +17,12 @@ INLINE Ints widen(const T* from) {
   return Ints{from[0], from[1], from[2], from[3]};
 }
 
+INLINE Ints widen_to_pairs(const void* from) {
+  using Codes = uint8_t __attribute__((vector_size(2 * kLanes)));
+  using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+  return Ints(__builtin_convertvector(load<Codes>(from), Pairs));
+}
+
 INLINE Floats widen_float16(const uint16_t* from) {
   const Ints bits = widen(from), magnitude = bits & 0x7fff;
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
