@@ -8,6 +8,7 @@ import pytest
 
 import jaxops
 import onnx_bridge
+from jaxops._kernels.cpu import library
 from tests.harness import assert_same, onnxruntime_outputs, parse, run_padded, with_weights
 from tests.kernels.cases import codes, floats, needs_kernels
 
@@ -94,7 +95,7 @@ def test_a_qdq_network_stays_in_codes(rng):
     expected = onnxruntime_outputs(model, feed)  # powers of two keep its floats exact
     for precision in ("float32", "float16"):
         outputs, kernels = kernels_of(model, feed, precision=precision)
-        assert kernels == ["convolve", "convolve", "depthwise"]
+        assert kernels == ["convolve" if library.current().has_vnni else "winograd", "convolve", "depthwise"]
         assert_same(outputs, expected)
     assert_same(run_padded(model, feed, ["height", "width"]), expected)
 
