@@ -115,7 +115,7 @@ from jaxops._ops.indices import tuple_depth
 from jaxops._ops.losses import counted_targets
 from jaxops._ops.murmur import hash_bytes, hash_numbers
 from jaxops._ops.ngrams import Trie, count_grams
-from jaxops._ops.normalization import normalize_rows, row_steps
+from jaxops._ops.normalization import apply_steps, group_steps, normalize_groups, normalize_rows, row_steps
 from jaxops._ops.patterns import diagonals
 from jaxops._ops.quantization.gguf import FORMATS as GGUF_FORMATS
 from jaxops._ops.quantization.gguf import decode_gguf
@@ -292,6 +292,9 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "forests",
     "grouped_weights",
     "normalize_rows",
+    "normalize_groups",
+    "group_steps",
+    "apply_steps",
     "over_time",
     "pack_recurrent",
     "pack_slots",

@@ -13,7 +13,7 @@ from jaxops._kernels.xla import attention, blocks, conv, dense, integer_conv, in
 _WINDOW = ("batch", "size", "in_channels", "out_channels", "kernel", "strides", "dilations", "groups", "dtype")
 
 CONV = Kind("conv", _WINDOW, (*conv.KERNELS, *cpu_conv.KERNELS), retired=("matmul_nchw", "broadcast"))
-CONV_TRANSPOSE = Kind("conv_transpose", _WINDOW, (*conv.TRANSPOSED_KERNELS, cpu_conv.NATIVE))
+CONV_TRANSPOSE = Kind("conv_transpose", _WINDOW, (*conv.TRANSPOSED_KERNELS, cpu_conv.NATIVE, cpu_conv.SUBPIXEL))
 MATMUL = Kind("matmul", ("m", "k", "n", "dtype"), (dense.PLAIN, *cpu_dense.KERNELS), retired=("transposed",))
 ATTENTION = Kind(
     "attention",

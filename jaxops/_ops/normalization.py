@@ -210,6 +210,12 @@ def normalize_rows(x: Array, epilogue: Epilogue, sizes: Array | None, *, epsilon
     )
 
 
+@operator()
+def apply_steps(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
+    """An epilogue alone, on the CPU's threads and without the padding."""
+    return rows.elementwise(x, epilogue, sizes)
+
+
 @operator("groups", "epsilon", "channels_last", padding=_over_images)
 def group_norm(
     x: ArrayLike,
@@ -234,6 +240,37 @@ def group_norm(
     channels = x.shape[axis]
     if groups < 1 or channels % groups:
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")
+    if channels_last and where is None and (steps := group_steps(x.shape, x.dtype, scale, bias, groups)) is not None:
+        return normalize_groups(x, steps, None, groups=groups, epsilon=epsilon)
+    return _by_groups(x, scale, bias, where, groups, epsilon, axis)
+
+
+def group_steps(
+    shape: tuple[int, ...], dtype: jnp.dtype, scale: ArrayLike | None, bias: ArrayLike | None, groups: int
+) -> Epilogue | None:
+    """The scale and the bias as an epilogue, if `normalize_groups` can do the work. The channels are last."""
+    is_image = len(shape) > 2 and groups > 0 and isinstance(shape[-1], int) and shape[-1] % groups == 0
+    return row_steps(shape, dtype, scale, bias, [len(shape) - 1]) if is_image else None
+
+
+@operator("groups", "epsilon")
+def normalize_groups(x: Array, epilogue: Epilogue, sizes: Array | None, *, groups: int, epsilon: float) -> Array:
+    def standardize(x: Array, where: Array | None) -> Array:
+        return _by_groups(widened_floats(x), None, None, where, groups, epsilon, x.ndim - 1)
+
+    return rows.normalize_groups(x, epilogue, sizes, standardize, groups=groups, epsilon=epsilon)
+
+
+def _by_groups(
+    x: Array,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    where: ArrayLike | None,
+    groups: int,
+    epsilon: float,
+    axis: int,
+) -> Array:
+    channels = x.shape[axis]
     split = (groups, channels // groups)
 
     def grouped(array: Array) -> Array:

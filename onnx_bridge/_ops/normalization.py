@@ -8,8 +8,10 @@ from jax import lax
 
 import jaxops
 from jaxops.extend import (
+    group_steps,
     is_padded,
     normalize_axis,
+    normalize_groups,
     normalize_rows,
     raw,
     require_static,
@@ -39,6 +41,18 @@ def _by_rows(
     if is_padded(x, axes) or (steps := row_steps(raw(x).shape, x.dtype, raw(scale), raw(bias), axes)) is None:
         return None
     compute = functools.partial(normalize_rows, raw(x), sizes=pending.true_sizes(x), epsilon=epsilon, centred=centred)
+    return pending.launch(Pending(compute, raw(x).shape, x.shape, x.dtype, steps))
+
+
+def _by_groups(x: Tensor, scale: Tensor, bias: Tensor, groups: int, epsilon: float, channels_last: bool) -> Operand:
+    suits = (
+        channels_last
+        and not is_padded(x, [x.ndim - 1])
+        and (pending.has_true_sizes(x) or not is_padded(x, range(x.ndim)))
+    )
+    if not suits or (steps := group_steps(raw(x).shape, x.dtype, raw(scale), raw(bias), groups)) is None:
+        return jaxops.group_norm(x, scale, bias, groups=groups, epsilon=epsilon, channels_last=channels_last)
+    compute = functools.partial(normalize_groups, raw(x), sizes=pending.true_sizes(x), groups=groups, epsilon=epsilon)
     return pending.launch(Pending(compute, raw(x).shape, x.shape, x.dtype, steps))
 
 
@@ -84,7 +98,9 @@ def rms_normalization(
 @op("InstanceNormalization", since=6, layout=layouts.channels_last())
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, channels_last: bool = False
-) -> Tensor:
+) -> Operand:
+    if channels_last and not is_padded(x, [x.ndim - 1]) and raw(x).shape[-1]:
+        return _by_groups(x, scale, bias, raw(x).shape[-1], epsilon, channels_last)
     return jaxops.instance_norm(x, scale, bias, epsilon=epsilon, channels_last=channels_last)
 
 
@@ -99,13 +115,13 @@ def group_normalization(
     stash_type: int = 1,
     channels_last: bool = False,
     opset: int,
-) -> Tensor:
+) -> Operand:
     require_static(scale)
     require_static(bias)
     if opset < 21 and scale.shape == bias.shape == (num_groups,):  # one value for each group
         repeats = int(x.shape[-1 if channels_last else 1]) // num_groups
         scale, bias = (jnp.repeat(raw(each), repeats) for each in (scale, bias))
-    return jaxops.group_norm(x, scale, bias, groups=num_groups, epsilon=epsilon, channels_last=channels_last)
+    return _by_groups(x, scale, bias, num_groups, epsilon, channels_last)
 
 
 @op("LpNormalization", layout=layouts.along_axis(-1))

@@ -41,6 +41,7 @@ def evaluate(nodes: Sequence[Node], values: Values, outputs: Collection[str] | N
     """
     state = trace.current()
     waiting = set() if outputs is None else pending.may_wait(nodes, outputs)
+    lonely = set() if outputs is None else pending.between_kernels(nodes)
     for node in nodes:
         inputs = tuple(values[name] if name else None for name in node.inputs)
         if state.match_types is not None:
@@ -48,7 +49,9 @@ def evaluate(nodes: Sequence[Node], values: Values, outputs: Collection[str] | N
         state.node, state.inputs = node, inputs
         try:
             with jax.named_scope(node.origin.name), lowering_node(node.origin.name):
-                if (results := pending.absorbed(node, inputs)) is None:
+                if (
+                    results := pending.absorbed(node, [pending.restarted(*inputs)] if node in lonely else inputs)
+                ) is None:
                     results = _apply(node, pending.for_adapter(node, inputs), values)
                 if node.outputs[0] not in waiting:
                     results = pending.computed(results)

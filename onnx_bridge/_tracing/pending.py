@@ -6,6 +6,8 @@ result stays `Pending` and that node adds to its epilogue. A step rule is called
 """
 
 import dataclasses
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Generic, TypeVar
@@ -23,12 +25,14 @@ from jaxops.extend import (
     Epilogue,
     Kernel,
     Size,
+    apply_steps,
     equal,
     on_device_together,
     operator,
     padded,
     raw,
     resolved,
+    row_steps,
 )
 from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.nodes import Node
@@ -37,6 +41,8 @@ from onnx_bridge._tracing import layouts, trace
 from onnx_bridge._tracing.values import Operand, Pending, SizeArray, Transposed
 
 P = TypeVar("P", Conv, Dense, Blocks)
+
+_LARGE = 2**17  # elements
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +111,34 @@ def may_wait(nodes: Sequence[Node], outputs: Collection[str]) -> set[str]:
         name for name, (first, *more) in readers.items() if not more and (first.op.step or first.op.takes_pending)
     }
     return takers.difference(outputs)
+
+
+def between_kernels(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes with a step that read a heavy node's result, or its epilogue's, and whose own is read by a heavy node.
+
+    XLA has nothing to fuse these with, so a kernel that skips the padding and shares our threads does them better.
+    """
+    made: set[str] = set()
+    found: set[Node] = set()
+    read = {node.inputs[0] for node in nodes if node.op.heavy}
+    for node in nodes:
+        if node.op.heavy or (node.op.step and made.intersection(node.inputs[:2])):
+            made.update(node.outputs)
+        if node.op.step and len(node.inputs) == 1 and node.inputs[0] in made and node.outputs[0] in read:
+            found.add(node)
+    return found
+
+
+def restarted(value: Value) -> Value:
+    """A large array of floats as the result of a kernel that has no steps yet. Any other value stays as it is."""
+    base = value.base if isinstance(value, Transposed) else value
+    if not isinstance(base, (Array, Padded)) or base.dtype != np.float32 or not trace.current().can_cut:
+        return value
+    held = raw(base).shape
+    if row_steps(held, base.dtype, None, None, [base.ndim - 1]) is None or math.prod(held) < _LARGE:
+        return value
+    compute = functools.partial(apply_steps, raw(base), sizes=true_sizes(base))
+    return _with_base(value, Pending(compute, held, base.shape, base.dtype))
 
 
 def for_adapter(node: Node, inputs: Sequence[Value]) -> list[Value]:

@@ -24,10 +24,11 @@ from jaxops._kernels.cpu import integers as cpu_integers
 from jaxops._kernels.epilogue import Step, finish
 from jaxops._kernels.interface import best
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense
+from jaxops._kernels.xla.sizes import cleared
 from jaxops._ops.attention import attend_plain
 from jaxops._ops.cache import Decoding, decode
 from jaxops._ops.experts import prepare_experts, prepare_quantized_experts
-from jaxops._ops.normalization import normalize_rows
+from jaxops._ops.normalization import normalize_groups, normalize_rows
 from jaxops._ops.quantization.weights import linear_weights
 
 needs_kernels = pytest.mark.skipif(not library.available(), reason="the kernels are not built")
@@ -206,6 +207,10 @@ def conv(rng, name="native", **options):
 
 def transposed_conv(rng):
     return conv(rng, transposed=True)
+
+
+def subpixel_conv(rng):
+    return conv(rng, "native_subpixel", transposed=True, longer=1)
 
 
 def depthwise(rng):
@@ -422,6 +427,27 @@ def normalization(rng):
     return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(sizes))
 
 
+def group_normalization(rng):
+    groups, members = pick(rng, [(1, 17), (4, 6), (32, 2), (33, 1)])
+    x = floats(rng, 2, *pick(rng, [(1,), (200,), (9, 31)]), groups * members, special=rng.random() < 0.3)
+    (x, sizes), options = with_padding(rng, x + np.float32(pick(rng, [0, 5]))), {"groups": groups, "epsilon": 1e-3}
+    epilogue = steps(rng, x.shape)
+
+    def function(x, epilogue, sizes):
+        if library.is_usable():
+            return normalize_groups(x, epilogue, sizes, **options)
+        real = cleared(jnp.ones(x.shape, bool), sizes)
+        return finish(jaxops.group_norm(x, channels_last=True, where=real, **options), epilogue, F32)
+
+    return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(sizes))
+
+
+def resizing(rng):
+    x, method = floats(rng, 2, 29, 30, pick(rng, [16, 21, 70]), special=True), pick(rng, ["linear", "cubic"])
+    shape = (2, pick(rng, [13, 77]), pick(rng, [58, 201]), x.shape[-1])
+    return Case(lambda x: jaxops.resize(x, shape, method=method, antialias=shape[1] < 29), (x,))
+
+
 def softmax(rng):
     function = jaxops.log_softmax if rng.integers(2) else jaxops.softmax
     return Case(function, (long_rows(rng, special=rng.random() < 0.5) * np.float32(pick(rng, [1, 60])),))
@@ -579,6 +605,9 @@ OTHERS = (
     transposed_conv,
     depthwise,
     winograd,
+    subpixel_conv,
+    group_normalization,
+    resizing,
     winograd_line,
     integer_depthwise,
     attention,

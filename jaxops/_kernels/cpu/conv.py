@@ -20,6 +20,7 @@ from jaxops._kernels.epilogue import Epilogue, finish, reads_tensors, result_typ
 from jaxops._kernels.interface import Kernel, best
 from jaxops._kernels.problems import MOST_TAPS, Conv
 from jaxops._kernels.xla import conv as xla
+from jaxops._kernels.xla.conv import subpixel
 from jaxops._kernels.xla.sizes import cleared
 
 _FEW_CHANNELS = 16  # with fewer, a tap is too short a run for the inner loop
@@ -293,6 +294,30 @@ def _apply_depthwise(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array
     return call(native, definition, result, x, prepared, epilogue, sizes)
 
 
+def _apply_subpixel(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
+    y = _apply(x, prepared, (), sizes, subpixel.inner_problem(problem))
+    return finish(subpixel.interleave(y, problem), epilogue, problem.dtype)
+
+
+def _prepare_subpixel(weights: Any, *, problem: Conv) -> Any:
+    return _prepare(subpixel.inner_weights(weights, 1, problem.window.strides), problem=subpixel.inner_problem(problem))
+
+
+def _suits_subpixel(problem: Conv) -> bool:
+    return (
+        problem.dtype == np.float32 and problem.groups == 1 and fits(problem) and fits(subpixel.inner_problem(problem))
+    )
+
+
+# With so few outputs, the phases of a transposed convolution should share a vector.
+SUBPIXEL: Kernel[Conv] = Kernel(
+    "native_subpixel",
+    _apply_subpixel,
+    _prepare_subpixel,
+    _suits_subpixel,
+    lambda problem: problem.out_channels <= 4 and max(problem.window.strides) > 1,
+    is_native=True,
+)
 NATIVE: Kernel[Conv] = Kernel("native", _apply, _prepare, _supports, has_wide_groups, is_native=True)
 KERNELS: tuple[Kernel[Conv], ...] = (
     NATIVE,

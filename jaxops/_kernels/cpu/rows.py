@@ -1,10 +1,12 @@
 """Kernels that take one row at a time. Each is given its definition by the operator that it serves."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
 
 from jaxops._kernels.cpu import dense, images, library
 from jaxops._kernels.cpu.call import call, ffi, is_static, like
@@ -12,6 +14,7 @@ from jaxops._kernels.epilogue import Epilogue, Step, finish, result_type
 from jaxops._kernels.xla.sizes import cleared
 
 _SHORTEST = 16  # row; XLA is faster across shorter ones
+_MANY = 2**16  # elements; XLA fuses less work with its neighbours
 
 
 def suits(shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -58,6 +61,45 @@ def normalize(
     return call(
         native, lambda x, epilogue, sizes: finish(standardize(x), epilogue, x.dtype), result, x, epilogue, sizes
     )
+
+
+def normalize_groups(
+    x: Array,
+    epilogue: Epilogue,
+    sizes: Array | None,
+    standardize: Callable[[Array, Array | None], Array],
+    *,
+    groups: int,
+    epsilon: float,
+) -> Array:
+    """Group normalisation with the channels last. `standardize` takes the input and the mask of its real part."""
+    result = like(x, result_type(x.dtype, epilogue))
+
+    def native(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
+        return _by_rows("normalize_groups", x, result, epilogue, sizes, {}, groups=groups, epsilon=float(epsilon))
+
+    def definition(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
+        real = None if sizes is None else cleared(jnp.ones((*x.shape[:-1], 1), bool), sizes)
+        return finish(standardize(x, real), epilogue, x.dtype)
+
+    return call(native, definition, result, x, epilogue, sizes)
+
+
+def blend(x: Array, axis: int, indices: ArrayLike, weights: ArrayLike, definition: Callable[..., Array]) -> Array:
+    """Weighted sums of the slices along `axis`, by tables of [taps, results]. `definition` takes the three arrays."""
+    count, inner = jnp.shape(indices)[1], math.prod(x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    if not (
+        x.dtype == np.float32 and is_static(*x.shape) and suits((count, inner), x.dtype) and math.prod(shape) >= _MANY
+    ):
+        return definition(x, indices, weights)
+
+    def native(x: Array, indices: Array, weights: Array) -> Array:
+        x = x.reshape(-1, x.shape[axis], inner)
+        operands = {"input": x, "indices": indices.astype(np.int32), "weights": weights.astype(np.float32)}
+        return ffi("blend_rows", ShapeDtypeStruct((len(x), count, inner), x.dtype), operands).reshape(shape)
+
+    return call(native, definition, ShapeDtypeStruct(shape, x.dtype), x, jnp.asarray(indices), jnp.asarray(weights))
 
 
 def softmax(x: Array, definition: Callable[[Array], Array], *, log: bool) -> Array:

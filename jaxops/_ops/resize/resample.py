@@ -1,5 +1,6 @@
 """The passes over the data that resize it."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.padding import Plain
+from jaxops._kernels.cpu import rows
 from jaxops._ops.interpolation import restore_dtype, working_dtype
 from jaxops._ops.resize.coordinates import Filter, Stretch, Tables, repeat_count
 
@@ -36,7 +38,7 @@ def resample(x: Array, stretches: Sequence[Stretch], options: Filter) -> Array:
         if options.method == "nearest":
             x = jnp.take(x, tables.nearest(), axis, mode="clip")
         else:
-            x = _weighted_sum(x, axis, *tables.weighted())
+            x = rows.blend(x, axis, *tables.weighted(), functools.partial(_weighted_sum, axis=axis))
         if options.crops:
             outside.append(_along(tables.outside(), axis, x.ndim))
     x = _repeated(x, repeats)[tuple(map(slice, shape))]
@@ -52,7 +54,7 @@ def _along(table: Plain, axis: int, ndim: int) -> Plain:
     return table.reshape((1,) * axis + table.shape + (1,) * (ndim - axis - 1))
 
 
-def _weighted_sum(x: Array, axis: int, indices: Plain, weights: Plain) -> Array:
+def _weighted_sum(x: Array, indices: Plain, weights: Plain, *, axis: int) -> Array:
     def term(index: Plain, weight: Plain) -> Array:
         weight = _along(weight.astype(x.dtype), axis, x.ndim)
         # Spare taps, whose number depends on padding, must not spread a NaN.
