@@ -67,12 +67,14 @@ def normalize_indices(indices: Array, size: ArrayLike) -> Array:
     if indices.dtype.itemsize < dtype.itemsize:
         indices = indices.astype(dtype)
     limit = jnp.asarray(size).astype(indices.dtype)
-    counted = _from_the_front(indices, limit)
-    return jnp.where((counted >= 0) & (counted < limit), counted.astype(dtype), outside(dtype))
+    # In `lax`, since every gather and scatter has these steps, and `jnp` takes several times as long to trace.
+    counted, zero = _from_the_front(indices, limit), indices.dtype.type(0)
+    inside, positions = lax.bitwise_and(lax.ge(counted, zero), lax.lt(counted, limit)), counted.astype(dtype)
+    return lax.select(inside, positions, lax.full_like(positions, outside(dtype)))
 
 
 def _from_the_front(indices: Array, size: Array) -> Array:
-    return jnp.where(indices < 0, indices + size, indices)
+    return lax.select(lax.lt(indices, indices.dtype.type(0)), lax.add(indices, size), indices)
 
 
 def flat_positions(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:

@@ -1,5 +1,6 @@
 """Writing elements and slices by index."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ from jaxops._core.padding import (
     require_static,
     valid,
 )
+from jaxops._kernels.cpu import indexing
 from jaxops._ops.gather import take
 from jaxops._ops.indices import (
     as_indices,
@@ -165,7 +167,9 @@ def _put(rows: Array, positions: Array, updates: Array, reduction: str) -> Array
         return _mean(rows, positions, updates).astype(dtype)
     if reduction == "mul":
         return _product(rows, positions, updates).astype(dtype)
-    combine = {"none": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
+    if reduction == "none":
+        return indexing.scatter_rows(rows, positions, updates, functools.partial(_scatter, lax.scatter))
+    combine = {"add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
     return _scatter(combine[reduction], rows, positions, updates).astype(dtype)
 
 

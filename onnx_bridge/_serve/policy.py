@@ -41,6 +41,7 @@ class History:
         # A later call seldom fits in two tight dimensions at once, and open sizes take longer to compile.
         is_hopeless = any(sum(x.shape[axis] > 1 for axis in self._open_axes(owner, x)) > 1 for owner, x in fed)
         self._donated: list[int] = []  # the dimensions of buffers, such as a key/value cache
+        self._passed_on: set[int] = set()  # those that an earlier stage pads: any other room would mean a copy
         appended = {
             (node.inputs[0], node.attributes.get("axis")) for node in every_node(plan) if node.has(Trait.APPENDS)
         }
@@ -53,6 +54,8 @@ class History:
             for axis in range(ndim := len(tensor.shape)):
                 if axis and axis in self._open_axes(owner, tensor) and appended & {(owner, axis), (owner, axis - ndim)}:
                     self.growing.add(len(self.names))
+                if axis in open_axes and tensor.on_device:
+                    self._passed_on.add(len(self.names))
                 self._add(environment.dimension_name(owner, axis), axis, axis in open_axes)
         for at, (name, value) in enumerate(zip(plan.host_inputs, arguments.host, strict=True)):
             is_count = at in arguments.computed and value.size == 1 and name not in environment.model.graph.inputs
@@ -144,7 +147,8 @@ class History:
                 continue
             room = self._given(at, number)
             if room is None and self._can_be_open(at, number):
-                if held[at] != number and fit is not Fit.SNUG:
+                is_full = fit is Fit.TIGHT and at in self._passed_on and self._may_pad(at)
+                if is_full or (held[at] != number and fit is not Fit.SNUG):
                     room = held[at]
                 elif (at in wanted or held[at] != number) and self._may_pad(at):
                     room = wide.get(at) or self.room(at, number, fit if fit is Fit.SNUG else Fit.TIGHT)

@@ -534,6 +534,14 @@ def gathering(rng):
     )
 
 
+def scattering(rng):
+    count, row = pick(rng, [40, 300]), pick(rng, [(), (3,), (2, 9), (2500,)])
+    dtype, size = pick(rng, [np.float32, np.uint8, np.bool_, jnp.bfloat16]), count + pick(rng, [-10, 100])
+    data, updates = ((3 * rng.random((rows, *row))).astype(int).astype(dtype) for rows in (size, count))
+    indices = rng.permutation(size + 20)[:count, None].astype(np.int32)  # some are out of range
+    return Case(jaxops.scatter_nd, (data, indices, updates), exact=True)
+
+
 def joining(rng):
     shape, dtype = pick(rng, [(3, 50, 300), (45000, 1, 1), (1, 1, 45001)]), pick(rng, [np.float32, np.uint8])
     axis = int(rng.integers(3)) if shape[0] == 3 else int(np.argmax(shape))
@@ -620,6 +628,7 @@ OTHERS = (
     recurrent,
     transpose,
     gathering,
+    scattering,
     joining,
     joining_real_parts,
     summed_loss,

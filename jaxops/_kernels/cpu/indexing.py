@@ -1,4 +1,4 @@
-"""Reading by index, and finding indices. Each kernel is given its definition by the operator that it serves."""
+"""Reading and writing by index, and finding indices. Each kernel is given its definition by the operator that it serves."""
 
 import math
 from collections.abc import Callable
@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxops._kernels.cpu import library
-from jaxops._kernels.cpu.call import call, ffi, is_static
+from jaxops._kernels.cpu.call import call, ffi, is_static, like
 
 _WORTHWHILE = 2**8  # elements; XLA's gather is no faster from here on, and takes far longer to compile
 _WORTH_SUMMING = 2**14  # XLA fuses less work with its neighbours
 _MANY_INDICES = 2**8  # XLA runs a program on the caller's thread only if it counts under 1,000 operations in it
-_SHORTEST_MASK = 32  # XLA takes a dozen kernels to find the positions in any mask
+_WORTH_WRITING = 32  # elements; XLA's scatter, which also lists a mask's positions, is slow to compile
+_LONG_ROW, _FEW_ROWS = 16, 2**11  # for many short rows, XLA's scatter is faster
 _WRAPS = True  # whether negative indices count from the end; a benchmark turns it off, to time that step
 _TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.uint32, np.int64)
 Definition = Callable[[Array, Array], Array]
@@ -79,6 +80,22 @@ def sum_picks(
     return call(native, definition, result, data, indices, weights)
 
 
+def scatter_rows(data: Array, positions: Array, updates: Array, definition: Callable[..., Array]) -> Array:
+    """`data` with `updates[i]` at `positions[i]` on axis 0. `definition` takes the three arrays."""
+    has_types = data.dtype in _TYPES and positions.dtype == np.int32
+    if not (has_types and is_static(*data.shape) and _is_large(*updates.shape, least=_WORTH_WRITING)):
+        return definition(data, positions, updates)
+    if (row := math.prod(data.shape[1:])) < _LONG_ROW and len(positions) > _FEW_ROWS:
+        return definition(data, positions, updates)
+
+    def native(data: Array, positions: Array, updates: Array) -> Array:
+        rows = data.reshape(-1, row)
+        operands = {"data": rows, "positions": positions, "updates": updates.reshape(-1, row)}
+        return ffi("scatter_rows", like(rows), operands, in_place={"data": 0}).reshape(data.shape)
+
+    return call(native, definition, like(data), data, positions, updates)
+
+
 def index_range(indices: Array) -> Array:
     """The least and the greatest of some integers."""
 
@@ -94,7 +111,7 @@ def index_range(indices: Array) -> Array:
 def true_positions(
     mask: Array, capacity: int, fill: int, definition: Callable[[Array], tuple[Array, Array]]
 ) -> tuple[Array, Array]:
-    is_long = _is_large(*mask.shape, least=_SHORTEST_MASK) and mask.size < 2**30
+    is_long = _is_large(*mask.shape, least=_WORTH_WRITING) and mask.size < 2**30
     if not (is_long and is_static(capacity) and isinstance(fill, int)):
         return definition(mask)
     results = ShapeDtypeStruct((capacity,), np.int32), ShapeDtypeStruct((), np.int32)

@@ -20,6 +20,7 @@
   X(multiply_experts) \
   X(normalize) \
   X(recurrent) \
+  X(scatter_rows) \
   X(softmax) \
   X(sum_picks) \
   X(suppress_boxes) \
