@@ -37,7 +37,7 @@ def warm_up(
     unserved = (
         each
         for each in (_others(sizes, combinations) if call.announced else ())
-        if (first := program.first_call(sample_outlines(types, each, example))) and not first[0].can_serve(first[1])
+        if not program.can_serve(sample_outlines(types, each, example))
     )
     for combination in itertools.islice(unserved, _MOST_GAPS):
         run(sample_inputs(types, combination, example), call)

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+from jax import Array
 from jax.tree_util import PyTreeDef
 
+from jaxops import Padded
+from jaxops.extend import raw
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._graph.types import HostArray
 
@@ -19,6 +22,10 @@ class Outline(NamedTuple):
     held: tuple[int, ...]
     dtype: np.dtype
     on_device: bool = False
+
+    @classmethod
+    def of(cls, x: Array | HostArray | Padded) -> "Outline":
+        return cls(cast(tuple[int, ...], x.shape), raw(x).shape, x.dtype, isinstance(x, Array))
 
 
 @dataclasses.dataclass(frozen=True)

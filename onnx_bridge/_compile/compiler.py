@@ -7,7 +7,7 @@ from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.planner import StagePlan
 
 _PARTS = "xla_cpu_parallel_codegen_split_count"  # each part costs milliseconds, so there are few more than cores
-ON_THIS_THREAD: Options = {_PARTS: 1}  # XLA's own threads have full priority
+IN_ONE_PART: Options = {_PARTS: 1}  # so XLA takes one core
 _ONE_THREAD: Options = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -26,7 +26,7 @@ def compiler_options(
         options.pop(VECTOR_WIDTH, None)
     if _has("scatter", jaxpr, set()):  # the older code generator makes a slow loop of it
         options.pop(EMITTERS, None)
-    return options | _ONE_THREAD | ON_THIS_THREAD if environment.threads == 1 else options
+    return options | _ONE_THREAD | IN_ONE_PART if environment.threads == 1 else options
 
 
 def _has(primitive: str, jaxpr: Jaxpr, seen: set[Jaxpr]) -> bool:

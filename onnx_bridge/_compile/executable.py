@@ -26,6 +26,8 @@ from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.trace import NeedsCut
 
 Operand: TypeAlias = Array | HostArray | Padded
+# For a leaf of the outputs: whether the device makes it, its place or its value, and its true shape.
+Recipe: TypeAlias = tuple[bool, Any, tuple[int, ...] | None]
 
 
 class Code(NamedTuple):
@@ -49,7 +51,7 @@ class Binding:
     roots: HostArray | None
     sizes: Sequence[Any]
     extents: Sequence[tuple[int, int]]
-    recipes: list[tuple[bool, Any, tuple[int, ...] | None]] | None = None
+    recipes: list[Recipe] | None = None
 
     def fullness(self, room_for: Callable[[int], int] = lambda size: size) -> float:
         """The share of the padded arrays that is real, or would be if each size were `room_for(size)`.
@@ -96,22 +98,9 @@ class Executable:
         extents += [(*_looked_up([each.size], sizes), each.capacity) for each in blueprint.derived]  # type: ignore[misc]
         return Binding(self, np.array(roots, np.int64) if roots else None, sizes, extents)
 
-    def _recipes(self, sizes: Sequence[Any]) -> list[tuple[bool, Any, tuple[int, ...] | None]]:
-        """For each leaf of the outputs: whether the device makes it, its place or its value, and its true shape."""
-        recipes: list[tuple[bool, Any, tuple[int, ...] | None]] = []
-        for source, place, entries in self.blueprint.leaves:
-            if source == "device":
-                recipes.append((True, place, _looked_up(entries, sizes) or None))
-                continue
-            value = self.code.constants[place]
-            if source == "sizes":
-                value = np.array(_looked_up(entries, sizes), value.dtype).reshape(value.shape)
-            recipes.append((False, value, None))
-        return recipes
-
     def call(self, binding: Binding, tensors: Sequence[Operand], call: Call) -> list[Value]:
         blueprint, placement, results = self.blueprint, self._placement, []
-        compiled, weights, _ = self.code
+        compiled, weights, constants = self.code
         if compiled is not None:
             operands: list[Any] = [
                 tensor if type(tensor) is not Padded and tensor.shape == shape else fitted(tensor, shape, placement)
@@ -127,7 +116,7 @@ class Executable:
             if blueprint.faults and (call.check_indices or self._assumes):
                 self._raise_fault(*np.asarray(results[-1]).tolist())
         if binding.recipes is None:
-            binding.recipes = self._recipes(binding.sizes)
+            binding.recipes = recipes(blueprint, constants, binding.sizes)
         leaves = [
             payload
             if not on_device
@@ -146,6 +135,20 @@ class Executable:
             raise IndexOutOfRangeError(message.format(value=value, limit=limit))
         node = next(node for node in every_node(self._plan) if node_name(node) == name)
         raise NeedsCut(node, "its size is not what the nodes after it were compiled for")
+
+
+def recipes(blueprint: Blueprint, constants: Sequence[HostArray], sizes: Sequence[Any]) -> list[Recipe]:
+    """How to make each leaf of the outputs, given the results of the shape pass."""
+    found: list[Recipe] = []
+    for source, place, entries in blueprint.leaves:
+        if source == "device":
+            found.append((True, place, _looked_up(entries, sizes) or None))
+            continue
+        value = constants[place]
+        if source == "sizes":
+            value = np.array(_looked_up(entries, sizes), value.dtype).reshape(value.shape)
+        found.append((False, value, None))
+    return found
 
 
 def _looked_up(entries: Sequence[Entry], sizes: Sequence[Any]) -> tuple[Any, ...]:

@@ -4,10 +4,13 @@ import weakref
 from collections.abc import Mapping
 
 from onnx_bridge._compile.arguments import Outline
+from onnx_bridge._compile.capacities import Fit
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._graph.types import FLOAT6, ValueType
 from onnx_bridge._serve.background import Job
+from onnx_bridge._serve.forecast import Forecast
 from onnx_bridge._serve.program import Program
+from onnx_bridge._serve.stage import Stage
 
 _WORTH_A_THREAD = 2**20  # bytes of weights
 
@@ -26,8 +29,8 @@ def start_ahead(program: Program, environment: Environment, inputs: Mapping[str,
         Job(load, "loading saved stages", unless=environment.ended, urgent=True)
     elif sum(value.nbytes for value in environment.model.constants.values()) >= _WORTH_A_THREAD:
         fixed = {name: outline for name, declared in inputs.items() if (outline := _outline(declared)) is not None}
-        if not environment.placement.is_mesh and (first := program.first_call(fixed)) is not None:
-            first[0].start_early(first[1])
+        if isinstance(first := next(iter(program.steps), None), Stage):
+            first.start_early(Forecast(fixed), Fit.EXACT)
 
 
 def _outline(declared: ValueType) -> Outline | None:

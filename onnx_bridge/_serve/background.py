@@ -5,14 +5,12 @@ import contextlib
 import ctypes
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 log = logging.getLogger("onnx_bridge")
 
-_NICENESS = 10  # on a busy core that still gets a tenth of the time, so the work ends some day
 _SLICE = 0.001  # seconds
 _PATIENCE = 0.1
 
@@ -66,10 +64,7 @@ class Job:
 
     @contextlib.contextmanager
     def native(self) -> Iterator[None]:
-        """Marks a long call into XLA. Priority drops only now, since requests need Python's lock back quickly."""
-        if not self.urgent and sys.platform == "linux":  # elsewhere, priority belongs to the whole process
-            with contextlib.suppress(OSError):
-                os.nice(_NICENESS)
+        """Marks a long call into XLA. It works on threads of its own, whose priority is not ours to lower."""
         self.is_native = True
         try:
             self.pause()

@@ -1,12 +1,11 @@
 """Running a graph as a list of steps: compiled stages, and the nodes between them that the host runs."""
 
+import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import jax
-
-from onnx_bridge._compile.arguments import Arguments, Outline
+from onnx_bridge._compile.arguments import Outline
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.fingerprints import described, digest
 from onnx_bridge._compile.lowering import node_name
@@ -15,6 +14,7 @@ from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Node
+from onnx_bridge._serve.forecast import Forecast
 from onnx_bridge._serve.host_steps import HostStep, host_step
 from onnx_bridge._serve.stage import Stage
 from onnx_bridge._tracing.trace import NeedsCut
@@ -45,6 +45,9 @@ class Program:
             reads = {*plan.inputs, *plan.host_inputs} if isinstance(plan, StagePlan) else set(plan.node.reads)
             schedule.append((step, frozenset(reads - later)))
             later |= reads
+        for step, following in itertools.pairwise([*steps, None]):
+            if isinstance(step, Stage):
+                step.successor = following if isinstance(following, Stage) else None
         self.steps = steps
         self._schedule: _Schedule = schedule[::-1]
 
@@ -90,13 +93,12 @@ class Program:
             else:
                 yield from (stage for program in list(step.programs.values()) for stage in program.stages())
 
-    def first_call(self, inputs: Mapping[str, Outline]) -> tuple[Stage, Arguments] | None:
-        """The first stage and its arguments for inputs like these, if their shapes alone decide them."""
+    def can_serve(self, inputs: Mapping[str, Outline]) -> bool:
+        """False if the shapes of `inputs` alone show that the first stage would have to compile."""
         stage = next(iter(self.steps), None)
-        if not isinstance(stage, Stage) or stage.plan.host_inputs or not inputs.keys() >= set(stage.plan.inputs):
-            return None
-        names = list(stage.plan.inputs)
-        return stage, Arguments([inputs[name] for name in names], jax.tree.structure(names), [])
+        if not isinstance(stage, Stage) or (arguments := Forecast(inputs).arguments(stage.plan)) is None:
+            return True
+        return stage.can_serve(arguments)
 
     def largest_results(self) -> Iterator[Largest]:
         """For each stage, the largest result of the executable that it used last."""

@@ -9,16 +9,15 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 import jax
 
-from jaxops.extend import NeedsExact, cpu_library, is_whole, raw
+from jaxops.extend import NeedsExact, cpu_library, is_whole
 from onnx_bridge._compile.arguments import Arguments, Outline
 from onnx_bridge._compile.blueprint import Capacities
 from onnx_bridge._compile.capacities import Fit
-from onnx_bridge._compile.compiler import ON_THIS_THREAD
+from onnx_bridge._compile.compiler import IN_ONE_PART
 from onnx_bridge._compile.entries import Damaged
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.executable import Binding, Code, Executable, Operand
@@ -31,6 +30,7 @@ from onnx_bridge._graph.errors import BridgeError, ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.background import Job, log
+from onnx_bridge._serve.forecast import MOST_WORK, Forecast
 from onnx_bridge._serve.policy import History
 from onnx_bridge._serve.regret import Losses, Regret
 from onnx_bridge._tracing.trace import NeedsCut
@@ -38,6 +38,7 @@ from onnx_bridge._tracing.values import to_numpy
 
 MOST_EXECUTABLES = 64  # for each stage; the least recently used goes first
 MOST_BINDINGS = 256
+_FEW_NODES = 200  # XLA takes about as long for such a stage as tracing the next does
 _LOADED_AHEAD = 8  # saved executables that are loaded before any call asks for them
 
 
@@ -68,6 +69,7 @@ class _Order:
 
     arguments: Arguments
     capacities: Capacities
+    forecast: Forecast | None = None  # of the values that the stages after this one may be given
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def may_serve(self, arguments: Arguments) -> bool:
@@ -84,6 +86,7 @@ class Stage:
         self.statistics = Statistics()
         self.executables: list[Executable] = []  # replaced and never changed, so it can be read without the lock
         self.histories: dict[str, History] = {}
+        self.successor: Stage | None = None  # the next step, if that is a stage
         self._routes: dict[Hashable, _Route] = {}
         self._orders: list[_Order] = []
         self._job: Job | None = None
@@ -114,7 +117,7 @@ class Stage:
         )
         route = self._routes.get(key) if call.announced is None else None
         if route is None:
-            route = self._route(key, self._arguments(values, tensors, structure, host, call), call)
+            route = self._route(key, self._arguments(values, tensors, structure, host, call), values, call)
         statistics.calls += 1
         statistics.padding += route.padding
         if route.losses is not None and (fit := self._regret.add(route.losses, statistics.calls)) is not None:
@@ -131,9 +134,7 @@ class Stage:
         host: Sequence[HostArray],
         call: Call,
     ) -> Arguments:
-        outlines = [
-            Outline(cast(tuple[int, ...], x.shape), raw(x).shape, x.dtype, isinstance(x, jax.Array)) for x in tensors
-        ]
+        outlines = list(map(Outline.of, tensors))
         computed = [at for at, name in enumerate(self.plan.host_inputs) if isinstance(values[name], jax.Array)]
         return Arguments(outlines, structure, [value.copy() for value in host], call.donated, frozenset(computed))
 
@@ -143,9 +144,9 @@ class Stage:
             history = self._history(arguments)
             return bool(history.pinned) or self._best(arguments, history) is not None
 
-    def _route(self, key: Hashable, arguments: Arguments, call: Call) -> _Route:
+    def _route(self, key: Hashable, arguments: Arguments, values: Mapping[str, Value], call: Call) -> _Route:
         executables = self.executables
-        binding = self._bind(arguments, call)
+        binding = self._bind(arguments, values, call)
         with self._lock:
             is_final = self._history(arguments).is_prescribed(binding.executable.blueprint)
             losses = None if is_final else self._regret.losses(binding, self.statistics.calls)
@@ -156,7 +157,7 @@ class Stage:
                 del self._routes[next(iter(self._routes))]
         return route
 
-    def _bind(self, arguments: Arguments, call: Call) -> Binding:
+    def _bind(self, arguments: Arguments, values: Mapping[str, Value], call: Call) -> Binding:
         while True:
             with self._lock:
                 history = self._history(arguments)
@@ -178,7 +179,8 @@ class Stage:
                     return binding
             elif mine is not None:
                 with self._waiting(), self._fulfilling(mine):
-                    executable = self._compile(arguments, history, fit, call.announced or ())
+                    mine.forecast = Forecast.of(values) if fit is Fit.TIGHT and not call.donated else None
+                    executable = self._compile(mine, history, fit, call.announced or ())
                     self._save(executable)
                 binding = executable.bind(arguments.numbers)
                 assert binding is not None, "an executable's guards hold for the call that it was traced for"
@@ -269,9 +271,11 @@ class Stage:
                     raise ExecutionError(f"{blamed}: its shapes do not fit together") from error
                 history.pin(error.numbers or wanted, f"{blamed} needs it exact")
 
-    def _compile(self, arguments: Arguments, history: History, fit: Fit, announced: Collection[str] = ()) -> Executable:
+    def _compile(self, order: _Order, history: History, fit: Fit, announced: Collection[str] = ()) -> Executable:
+        arguments = order.arguments
         try:
             draft = self._lower(arguments, history, fit, announced)
+            self._look_ahead(draft, order)
             return self._finish(draft, call_interruptibly(draft.compile), history)
         except BridgeError as error:
             if not (wanted := history.capacities(arguments, fit, announced)):
@@ -315,7 +319,7 @@ class Stage:
             if len(self.executables) >= MOST_EXECUTABLES:
                 return
             if self._environment.background:
-                return self._start(arguments, history, fit)
+                return self._start(arguments, fit)
         try:
             with self._waiting():
                 draft = self._lower(arguments, history, fit)
@@ -323,20 +327,43 @@ class Stage:
         except (BridgeError, NeedsCut) as error:
             log.warning("compiling a better stage failed, and the session goes on without it: %s", error)
 
-    def _start(self, arguments: Arguments, history: History, fit: Fit, order: _Order | None = None) -> None:
+    def _start(self, arguments: Arguments, fit: Fit, order: _Order | None = None) -> None:
         work = functools.partial(_compile_in_background, weakref.ref(self), arguments, fit, order)
         what = f"compiling the stage that ends with {self.plan.nodes[-1].origin}"
         self._job = job = Job(work, what, unless=self._environment.ended, urgent=order is not None)
         if job.cancelled and order is not None:
             self._orders.remove(order)
 
-    def start_early(self, arguments: Arguments) -> None:
-        """Compile for a call that is certain to come. If it comes too soon, it waits for this."""
+    def start_early(self, forecast: Forecast, fit: Fit) -> None:
+        """Compile for the stage's first call, if `forecast` says what that is. If it comes too soon, it waits."""
+        if self._environment.placement.is_mesh or (arguments := forecast.arguments(self.plan)) is None:
+            return
         with self._lock:
-            history = self._history(arguments)
-            if self._best(arguments, history) is None:
-                self._orders.append(order := _Order(arguments, {}))
-                self._start(arguments, history, Fit.EXACT, order)
+            if not self.executables and not self._orders:
+                order = _Order(arguments, self._history(arguments).capacities(arguments, fit), forecast)
+                self._orders.append(order)
+                self._start(arguments, fit, order)
+
+    def _look_ahead(self, draft: Draft, order: _Order) -> None:
+        """Have the next stage traced while XLA compiles this one."""
+        environment, successor = self._environment, self.successor
+        if successor is None or order.forecast is None or not (environment.background and environment.padding):
+            return
+        environment.note_outputs(self.plan.outputs, draft.blueprint)
+        successor.start_early(order.forecast.after(self.plan, draft).guessing(successor.plan), Fit.TIGHT)
+        if successor._orders and draft.options and len(self.plan.nodes) < _FEW_NODES:
+            draft.options = draft.options | IN_ONE_PART  # tracing is now what the call waits for, so it gets a core
+
+    def _lower_early(self, order: _Order, fit: Fit, job: Job) -> Draft | None:
+        """It keeps nothing exact, and refuses a large stage, since the sizes may be guesses."""
+        try:
+            draft = lower(self.plan, self._environment, order.arguments, order.capacities, fit, job.pause)
+        except (NeedsExact, NeedsCut, BridgeError):  # the request meets any real obstacle itself
+            return None
+        if draft.blueprint.work > MOST_WORK:
+            return None
+        self._look_ahead(draft, order)
+        return draft
 
     def load_ahead(self, job: Job) -> None:
         for executable in self.executables[:_LOADED_AHEAD]:
@@ -353,10 +380,12 @@ def _compile_in_background(
             return
         with stage._lock:
             history = stage._history(arguments)
-        draft = stage._lower(arguments, history, fit, observer=job.pause)
+        draft = stage._lower_early(order, fit, job) if order else stage._lower(arguments, history, fit, (), job.pause)
         del stage, history
+        if draft is None:
+            return
         with job.native():
-            compiled = draft.compile(None if job.urgent else ON_THIS_THREAD)
+            compiled = draft.compile(None if job.urgent else IN_ONE_PART)
         if (stage := owner()) is not None:
             with stage._lock:
                 history = stage._history(arguments)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -144,6 +145,34 @@ def test_fixed_shapes_compile_from_the_start_and_hold_no_weight_meanwhile(monkey
     assert_same(InferenceSession(model).run(None, {"x": np.ones((2, 512), "f")}), [np.full((2, 512), 512, "f")])
     background.wait()
     assert len(gate.threads) == 2
+
+
+SELECTS_TWICE = parse("""g (float[n] x) => (y) <float zero = {0}, float ten = {10}> {
+    positive = Greater(x, zero)
+    a = Compress(x, positive)
+    b = Softmax(a)
+    large = Greater(a, ten)
+    y = Compress(b, large)
+}""")
+
+
+def test_later_stages_are_traced_while_the_first_compiles(monkeypatch):
+    gate, session = Gate(monkeypatch), InferenceSession(SELECTS_TWICE)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(session.run, None, {"x": np.float32([-1] * 30 + [1, 20, 20])})
+        deadline = time.monotonic() + 120
+        while len(gate.threads) < 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        waiting = len(gate.threads)
+        gate.opened.set()
+        assert_same(call.result(), [np.float32([0.5, 0.5])])
+    assert waiting == len(gate.threads) == 3
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2, 33])
+def test_a_wrong_guess_at_a_count_changes_no_answer(kept):
+    x = np.float32([20] * kept + [-1] * (33 - kept))
+    assert_same(InferenceSession(SELECTS_TWICE).run(None, {"x": x}), [np.full(kept, 1 / max(kept, 1), "f")])
 
 
 @pytest.mark.parametrize("ending", ["outlasts the process", "ends while Python does"])

@@ -1,4 +1,4 @@
-"""Reading and writing by index, and finding indices. Each kernel is given its definition by the operator that it serves."""
+"""Reading, writing and finding by index. Each kernel is given its definition by the operator that it serves."""
 
 import math
 from collections.abc import Callable
