@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import also_padded, operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, fill, match, padded, positions, raw, replace, require_static
+from jaxops._core.padding import as_tensor, fill, match, padded, positions, raw, replace
 from jaxops._core.rules import aware
 from jaxops._core.size import Size
 from jaxops._core.slices import window
@@ -114,7 +114,6 @@ def _gather_elements(data: ArrayLike, indices: Array, *, axis: int) -> Array:
 
 def _nd_rule(plain: Callable[..., Array], data: TensorLike, indices: TensorLike, *, batch_dims: int) -> Tensor:
     data, indices = as_tensor(data), as_tensor(indices)
-    require_static(indices, [-1])
     depth = tuple_depth(indices.shape, data.shape, batch_dims)
     for axis in range(batch_dims):
         data, indices = match((data, axis), (indices, axis))

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.padded import Padded, Tensor
 from jaxops._core.padding import fill, is_padded, on_device, raw, refit, require_at_most
-from jaxops._core.size import Dim, Size
+from jaxops._core.size import Dim, Size, resolved
 
 _INT32_MAX = np.iinfo(np.int32).max
 
@@ -109,12 +109,12 @@ def tuple_depth(indices_shape: Sequence[Dim], shape: Sequence[Dim], batch_dims: 
             f"data and indices must have more than batch_dims = {batch_dims} dimensions, which cannot be negative, "
             f"got shapes {tuple(shape)} and {tuple(indices_shape)}"
         )
-    if indices_shape[-1] > len(shape) - batch_dims:
+    if (length := int(resolved(indices_shape[-1]))) > len(shape) - batch_dims:
         raise ValueError(
             f"an index tuple can have at most {len(shape) - batch_dims} elements for data of shape {tuple(shape)}, "
-            f"got {indices_shape[-1]}"
+            f"got {length}"
         )
-    return batch_dims + int(indices_shape[-1])
+    return batch_dims + length
 
 
 def tuple_positions(indices: Array, shape: Sequence[int], batch_dims: int = 0) -> Array:

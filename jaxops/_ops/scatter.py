@@ -24,7 +24,6 @@ from jaxops._core.padding import (
     raw,
     refit,
     require_at_most,
-    require_static,
     valid,
 )
 from jaxops._kernels.cpu import indexing
@@ -103,7 +102,6 @@ def _scatter_elements(data: ArrayLike, indices: Array, updates: ArrayLike, *, ax
 
 def _nd_rule(plain: Callable[..., Array], *inputs: TensorLike, reduction: str) -> Tensor:
     data, indices, updates = map(as_tensor, inputs)
-    require_static(indices, [-1])
     depth, lead = tuple_depth(indices.shape, data.shape), indices.ndim - 1
     if updates.ndim != lead + data.ndim - depth:
         raise ValueError(f"updates must have shape {indices.shape[:-1] + data.shape[depth:]}, got {updates.shape}")

@@ -2,9 +2,10 @@
 
 | annotation | what arrives |
 | --- | --- |
-| `Array` | a plain device array; run-time sizes that reach the node are compiled exactly |
+| `Array` | a plain device array; run-time sizes that reach it are compiled exactly |
 | `Tensor` | a device array, plain or padded |
 | `Weight` | a `Tensor`, or a NumPy array if the input is a constant, which `trace.prepare` can lay out once |
+| `PlainWeight` | a `Weight` that is never padded |
 | `HostValue` | a NumPy array, for an input whose value decides a shape |
 | `Sizes` | a `HostValue` whose elements may be run-time sizes, in an array of objects |
 | `Frozen[T]` | a `T` that is not a trainable weight, such as a running statistic |
@@ -18,11 +19,13 @@ import enum
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
+from jax import Array
+
 from jaxops import Padded
 from jaxops.extend import Tensor
 from onnx_bridge._graph.types import HostArray
 
-__all__ = ["Feed", "Frozen", "HostValue", "Role", "Sizes", "Tensor", "Value", "Weight", "roles"]
+__all__ = ["Feed", "Frozen", "HostValue", "PlainWeight", "Role", "Sizes", "Tensor", "Value", "Weight", "roles"]
 
 T = TypeVar("T")
 
@@ -35,9 +38,11 @@ class Role(enum.Enum):
     CONSTANT = enum.auto()
     FROZEN = enum.auto()
     PADDED = enum.auto()
+    PLAIN = enum.auto()
 
 
 Weight: TypeAlias = Annotated[Tensor | HostArray, Role.CONSTANT]
+PlainWeight: TypeAlias = Annotated[Array | HostArray, Role.CONSTANT]
 HostValue: TypeAlias = Annotated[HostArray, Role.HOST]
 Sizes: TypeAlias = Annotated[HostArray, Role.HOST, Role.SIZED, Role.PADDED]
 Frozen: TypeAlias = Annotated[T, Role.FROZEN]
@@ -50,5 +55,7 @@ def roles(annotation: object) -> Iterator[Role]:
         yield annotation
     elif annotation is Padded:
         yield Role.PADDED
+    elif annotation is Array:
+        yield Role.PLAIN
     for part in get_args(annotation):
         yield from roles(part)

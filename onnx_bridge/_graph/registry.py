@@ -28,6 +28,7 @@ class Declaration(TypedDict, total=False):
     sized_inputs: Sequence[str]
     constant_inputs: Sequence[str]
     frozen_inputs: Sequence[str]
+    plain_inputs: Sequence[str]
     padding: Rule | None
     layout: LayoutRule | None
     step: Callable[..., Epilogue | None] | None
@@ -54,6 +55,7 @@ class Operator:
     sized_inputs: Sequence[str] = ()
     constant_inputs: Sequence[str] = ()
     frozen_inputs: Sequence[str] = ()
+    plain_inputs: Sequence[str] = ()
     padding: Rule | None = None
     layout: LayoutRule | None = None
     step: Callable[..., Epilogue | None] | None = None
@@ -107,7 +109,7 @@ def op(kind: str, *, since: int = 1, **declaration: Unpack[Declaration]) -> Call
     NumPy arrays. It returns one value or a tuple; outputs that the node does not name are dropped.
 
     The inputs' annotations say what each one is; `inputs` lists them. They fill in `host_inputs`, `sized_inputs`,
-    `constant_inputs` and `frozen_inputs`, which a function without annotations can give as lists of names.
+    `constant_inputs`, `frozen_inputs` and `plain_inputs`, which a function without annotations can give as lists.
 
     Keyword Args:
         padding: a rule of `jaxops.extend`, such as `elementwise`, for an adapter that takes plain arrays only.
@@ -143,6 +145,7 @@ def _annotated(function: Callable[..., object]) -> Declaration:
         "sized_inputs": named[Role.SIZED],
         "constant_inputs": named[Role.CONSTANT],
         "frozen_inputs": named[Role.FROZEN],
+        "plain_inputs": tuple(name for name in named[Role.PLAIN] if name not in named[Role.PADDED]),
         "padding": aware if named[Role.PADDED] else None,
     }
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.extend import constant_power, divide, power, raw, remainder, rounded, widened
-from onnx_bridge._graph.inputs import Frozen, Weight
+from jaxops.extend import constant_power, divide, power, remainder, rounded, widened
+from onnx_bridge._graph.inputs import Frozen, PlainWeight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops import _steps
 from onnx_bridge._ops._elementwise import ELEMENTWISE, same_type
@@ -67,9 +67,9 @@ def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
 
 
 @op("Pow", since=7, **ELEMENTWISE)
-def raise_to(base: Array, exponent: Frozen[Weight]) -> Array:
+def raise_to(base: Array, exponent: Frozen[PlainWeight]) -> Array:
     if isinstance(exponent, np.ndarray) and exponent.size == 1:
         result = constant_power(widened(base), float(exponent.item()))
         if result is not None:
             return rounded(result).astype(base.dtype).reshape(jnp.broadcast_shapes(base.shape, exponent.shape))
-    return power(base, trace.to_device(raw(exponent)))
+    return power(base, trace.to_device(exponent))

@@ -36,10 +36,10 @@ def _as_steps(result: Result, *parameters: Plain, epsilon: float, **_: object) -
 @op("BatchNormalization", step=_as_steps, layout=_layout)
 def batch_norm(
     x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Frozen[Tensor],
-    variance: Frozen[Tensor],
+    scale: Array,
+    bias: Array,
+    mean: Frozen[Array],
+    variance: Frozen[Array],
     *,
     epsilon: float = EPSILON,
     momentum: float = 0.9,
@@ -49,16 +49,14 @@ def batch_norm(
     consumed_inputs: tuple[int, ...] = (),
     channels_last: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
-    for parameter in (scale, bias, mean, variance):
-        require_static(parameter)
-    shape, stored = x.shape, [raw(mean), raw(variance)]
+    shape, stored = x.shape, [mean, variance]
     # Without `spatial`, every element of a sample is a channel. A vector is a batch with a single channel.
     if per_element := x.ndim == 1 or (not spatial and scale.ndim > 1):
         require_static(x, range(1, x.ndim))
-        x = jaxops.reshape(x, (shape[0], raw(scale).size))
+        x = jaxops.reshape(x, (shape[0], scale.size))
 
     def normalized(*statistics: Array) -> Tensor:
-        parameters = [each.ravel() if per_element else each for each in (raw(scale), raw(bias), *statistics)]
+        parameters = [each.ravel() if per_element else each for each in (scale, bias, *statistics)]
         y = jaxops.batch_norm(x, *parameters, epsilon=epsilon, channels_last=channels_last)
         return jaxops.reshape(y, shape) if per_element else y
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import jaxops
-from jaxops.extend import fill, gather_as_slice, normalize_axis, on_device, require_static, tuple_depth
+from jaxops.extend import fill, gather_as_slice, normalize_axis, on_device, tuple_depth
 from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._indices import checked_indices, checked_tuples
@@ -26,7 +26,6 @@ def gather_elements(data: Tensor, indices: Weight, *, axis: int = 0) -> Tensor:
 
 @op("GatherND", since=11)
 def gather_nd(data: Tensor, indices: Weight, *, batch_dims: int = 0) -> Tensor:
-    require_static(indices, [-1])
     axes = range(batch_dims, tuple_depth(indices.shape, data.shape, batch_dims))
     return jaxops.gather_nd(data, checked_tuples(indices, data.shape, axes), batch_dims=batch_dims)
 

@@ -17,15 +17,13 @@ from jaxops.extend import (
     is_padded,
     mapped,
     raw,
-    require_static,
     static_shape,
-    static_size,
     uses_own_kernels,
     widened,
     with_axis,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Tensor, Weight
+from onnx_bridge._graph.inputs import PlainWeight, Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import require_float, require_integer, same_type
 from onnx_bridge._tracing import layouts, pending, trace
@@ -125,14 +123,13 @@ def gemm(
 
 
 @op("GroupedMatMul", since=29, heavy=True)
-def grouped(x: Tensor, weights: Weight, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0) -> Tensor:
-    require_static(weights)
+def grouped(x: Tensor, weights: PlainWeight, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0) -> Tensor:
     same_type(x, weights, bias)
     require_float(x)
     require_integer(groups)
     experts = trace.prepare(_transpose, weights) if transB and weights.ndim > 1 else trace.to_device(weights)
     result = jaxops.grouped_matmul(x, experts, groups, bias)
-    chosen, count = fill(groups, 0), static_size(weights, 0)
+    chosen, count = fill(groups, 0), len(weights)
     trace.require((chosen >= 0) & (chosen < count), chosen, "group {value} is not among the {limit} groups", count)
     return result
 

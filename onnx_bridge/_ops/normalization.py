@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 import jaxops
 from jaxops.extend import (
@@ -14,7 +14,6 @@ from jaxops.extend import (
     normalize_groups,
     normalize_rows,
     raw,
-    require_static,
     row_steps,
     same_shape,
     widened_floats,
@@ -107,8 +106,8 @@ def instance_normalization(
 @op("GroupNormalization", since=18, layout=layouts.channels_last())
 def group_normalization(
     x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
+    scale: Array,
+    bias: Array,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
@@ -116,11 +115,9 @@ def group_normalization(
     channels_last: bool = False,
     opset: int,
 ) -> Operand:
-    require_static(scale)
-    require_static(bias)
     if opset < 21 and scale.shape == bias.shape == (num_groups,):  # one value for each group
         repeats = int(x.shape[-1 if channels_last else 1]) // num_groups
-        scale, bias = (jnp.repeat(raw(each), repeats) for each in (scale, bias))
+        scale, bias = (jnp.repeat(each, repeats) for each in (scale, bias))
     return _by_groups(x, scale, bias, num_groups, epsilon, channels_last)
 
 

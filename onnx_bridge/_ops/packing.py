@@ -12,11 +12,10 @@ from jaxops.extend import (
     equal,
     normalize_axis,
     pack,
-    require_static,
     resolved,
     unpack,
 )
-from onnx_bridge._graph.inputs import Sizes, Tensor, Weight
+from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import device_dtype, numpy_dtype
@@ -81,8 +80,7 @@ def dequantize_packed(
 
 
 @op("jaxops::DecodeGguf", differentiable=False)
-def decoded_gguf(x: Weight, *, name: str, shape: tuple[int, ...], output_dtype: int) -> Tensor:
-    require_static(x)  # `shape` admits one length only
+def decoded_gguf(x: PlainWeight, *, name: str, shape: tuple[int, ...], output_dtype: int) -> Tensor:
     return trace.prepare(_decoded, x, name=name, shape=shape, dtype=device_dtype(output_dtype))
 
 

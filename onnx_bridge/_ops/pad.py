@@ -1,9 +1,10 @@
 """Operators that add or remove a border."""
 
 import numpy as np
+from jax import Array
 
 import jaxops
-from jaxops.extend import center_crop_or_pad, normalize_axes, raw, require_static
+from jaxops.extend import center_crop_or_pad, normalize_axes
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor, Value
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._tracing import layouts
@@ -19,7 +20,7 @@ def _pad_as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
 def pad(
     x: Tensor,
     pads: Sizes,
-    constant_value: Tensor | None = None,
+    constant_value: Array | None = None,
     axes: HostValue | None = None,
     *,
     mode: str = "constant",
@@ -28,10 +29,9 @@ def pad(
     chosen, amounts = range(x.ndim) if axes is None else normalize_axes(listed(axes), x.ndim), listed(pads)
     if len(amounts) != 2 * len(chosen):
         raise ValueError(f"pads must have {2 * len(chosen)} elements, got {len(amounts)}")
-    require_static(constant_value)
-    if constant_value is not None and raw(constant_value).size > 1:
+    if constant_value is not None and constant_value.size > 1:
         raise ValueError(f"constant_value must be a scalar, got shape {constant_value.shape}")
-    border = raw(constant_value).reshape(()) if constant_value is not None and raw(constant_value).size else value
+    border = constant_value.reshape(()) if constant_value is not None and constant_value.size else value
     widths = {axis: amounts[at :: len(chosen)] for at, axis in enumerate(chosen)}
     return jaxops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode, constant_values=border)
 

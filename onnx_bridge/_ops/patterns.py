@@ -8,12 +8,9 @@ import jaxops
 from jaxops.extend import (
     apply,
     diagonals,
-    mapped,
-    raw,
-    require_static,
     same_shape,
 )
-from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
 from onnx_bridge._tracing import trace
@@ -22,10 +19,10 @@ _FAR = np.iinfo(np.int32).max
 
 
 @op("Trilu", since=14, padding=same_shape)
-def trilu(x: Array, k: Weight | None = None, *, upper: int = 1) -> Array:
+def trilu(x: Array, k: PlainWeight | None = None, *, upper: int = 1) -> Array:
     if x.ndim < 2:
         raise ValueError(f"the input must have 2 dimensions or more, got {x.ndim}")
-    offset = 0 if k is None else raw(k).reshape(()).clip(-_FAR, _FAR).astype(np.int32)
+    offset = 0 if k is None else k.reshape(()).clip(-_FAR, _FAR).astype(np.int32)
     return jnp.where(diagonals(x) >= offset if upper else diagonals(x) <= offset, x, jnp.zeros((), x.dtype))
 
 
@@ -37,13 +34,12 @@ def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
 
 
 @op("OneHot", since=9)
-def one_hot(indices: Frozen[Tensor], depth: Sizes, values: Frozen[Tensor], *, axis: int = -1) -> Tensor:
-    require_static(values)
-    if depth.size != 1 or raw(values).size != 2:
-        raise ValueError(f"depth must have 1 element and values 2, got {depth.size} and {raw(values).size}")
+def one_hot(indices: Frozen[Tensor], depth: Sizes, values: Frozen[Array], *, axis: int = -1) -> Tensor:
+    if depth.size != 1 or values.size != 2:
+        raise ValueError(f"depth must have 1 element and values 2, got {depth.size} and {values.size}")
     count = depth.item()
     if not jnp.issubdtype(trace.current().input_dtype(1), jnp.integer):
         count = apply("cast", count, np.dtype(np.int64))
     classes = indices if jnp.issubdtype(indices.dtype, jnp.integer) else indices.astype(int)
-    off, on = raw(values).ravel()
-    return mapped(lambda hits: jnp.where(hits, on, off), jaxops.one_hot(classes, count, axis=axis, dtype=bool))
+    off, on = values.ravel()
+    return jaxops.where(jaxops.one_hot(classes, count, axis=axis, dtype=bool), on, off)

@@ -1,7 +1,7 @@
 """Operators that pool boxes of a feature map."""
 
 import jaxops
-from jaxops.extend import check_choice, on_device, padded, raw, require_static, valid
+from jaxops.extend import check_choice, equal, on_device, raw, valid
 from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._tracing import layouts, trace
@@ -75,10 +75,9 @@ def crop_and_resize(
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: tuple[int, ...], spatial_scale: float = 1.0, channels_last: bool = False
 ) -> Tensor:
-    require_static(rois, [-1])
-    if rois.shape[1:] != (5,):
+    if rois.ndim != 2 or not equal(rois.shape[1], 5):
         raise ValueError(f"rois must have shape [n, 5], got {rois.shape}")
-    boxes, images = padded(raw(rois)[:, 1:], (rois.shape[0], 4)), padded(raw(rois)[:, 0].astype(int), rois.shape[:1])
+    boxes, images = rois[:, 1:5], rois[:, 0].astype(int)
     return jaxops.roi_pool(
         x,
         boxes,

@@ -3,8 +3,8 @@
 import numpy as np
 
 import jaxops
-from jaxops.extend import check_choice, normalize_axes, raw, require_static
-from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Value, Weight
+from jaxops.extend import check_choice, normalize_axes
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor, Value
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import Attributes, LayoutPlan, op, rewrite
 from onnx_bridge._tracing.resolve import listed
@@ -22,7 +22,7 @@ def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
 @op("Resize", since=11, layout=_as_it_lies)
 def resize(
     x: Tensor,
-    roi: Frozen[Weight] | None = None,
+    roi: Frozen[PlainWeight] | None = None,
     scales: Sizes | None = None,
     sizes: Sizes | None = None,
     *,
@@ -38,9 +38,8 @@ def resize(
 ) -> Tensor:
     if coordinate_transformation_mode != "tf_crop_and_resize":
         roi = None
-    elif roi is None or not raw(roi).size:
+    elif roi is None or not roi.size:
         roi = np.repeat(np.array([0, 1], np.float32), len(axes or x.shape))
-    require_static(roi)
     if wanted := listed(sizes) or None:
         check_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     return jaxops.resize(

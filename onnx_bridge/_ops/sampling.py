@@ -14,12 +14,11 @@ from jaxops.extend import (
     mapped,
     padded,
     raw,
-    require_static,
     sample_classes,
     sample_like,
     widened,
 )
-from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import device_dtype
@@ -101,13 +100,10 @@ def multinomial(
 
 @op("jaxops::Dropout", random=True)
 def random_dropout(
-    x: Tensor, ratio: Frozen[Weight], training: Weight, *, seed: int | None = None
+    x: Tensor, ratio: Frozen[PlainWeight], training: PlainWeight, *, seed: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    require_static(ratio)
-    require_static(training)
     if any(isinstance(each, np.ndarray) and not each.any() for each in (ratio, training)):
         return x, mapped(lambda data: jnp.ones(data.shape, bool), x)
-    ratio, training = raw(ratio), raw(training)
     trace.require(~training | ((ratio >= 0) & (ratio < 1)), 0, "ratio must be at least 0 and less than 1")
     data = widened(raw(x))
     rate = jnp.where(training.reshape(()), jnp.asarray(ratio).reshape(()).astype(data.dtype), 0)

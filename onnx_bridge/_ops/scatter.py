@@ -1,7 +1,7 @@
 """Operators that write elements by index."""
 
 import jaxops
-from jaxops.extend import check_choice, fill, normalize_axis, on_device, require_static, scatter_steps, tuple_depth
+from jaxops.extend import check_choice, fill, normalize_axis, on_device, scatter_steps, tuple_depth
 from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
@@ -21,7 +21,6 @@ def scatter_elements(
 
 @op("ScatterND", since=11, traits=Trait.SCATTERS)
 def scatter_nd(data: Tensor, indices: Weight, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    require_static(indices, [-1])
     picks = checked_tuples(indices, data.shape, range(tuple_depth(indices.shape, data.shape)))
     return jaxops.scatter_nd(data, picks, updates, reduction=reduction)
 

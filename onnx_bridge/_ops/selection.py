@@ -19,11 +19,10 @@ from jaxops.extend import (
     padded,
     raw,
     require_at_most,
-    require_static,
     resolved,
     unravel,
 )
-from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._tracing import trace
@@ -51,9 +50,8 @@ def _capacities(x: Tensor) -> Array:
 
 
 @op("jaxops::Unravel", differentiable=False)
-def unravel_positions(positions: Tensor, shape: Tensor) -> Tensor:
-    require_static(shape)
-    return padded(unravel(raw(positions), list(raw(shape))), (raw(shape).size, *positions.shape))
+def unravel_positions(positions: Tensor, shape: Array) -> Tensor:
+    return padded(unravel(raw(positions), list(shape)), (shape.size, *positions.shape))
 
 
 @op("jaxops::TruePositions", numbers_from_text=True, differentiable=False)
@@ -93,17 +91,17 @@ def unique(b: Builder, x: str, *, axis: int | None = None, sorted: int = 1) -> t
 def find_kept_boxes(
     boxes: Tensor,
     scores: Tensor,
-    limit: Weight,
-    iou: Frozen[Weight],
-    threshold: Frozen[Tensor] | None = None,
+    limit: PlainWeight,
+    iou: Frozen[PlainWeight],
+    threshold: Frozen[Array] | None = None,
     *,
     center: bool,
 ) -> tuple[Array, Array, Array]:
     for scalar in (limit, iou, threshold):
         if scalar is not None and math.prod(scalar.shape) != 1:
             raise ValueError(f"the limit and the thresholds must be scalars, got shape {scalar.shape}")
-    trace.require((raw(iou) >= 0) & (raw(iou) <= 1), 0, "iou_threshold must be between 0 and 1")
-    positions, count, shape = find_kept(boxes, scores, raw(limit), raw(iou), raw(threshold), center=center)
+    trace.require((iou >= 0) & (iou <= 1), 0, "iou_threshold must be between 0 and 1")
+    positions, count, shape = find_kept(boxes, scores, limit, iou, threshold, center=center)
     return positions, count, jnp.array(shape, int)
 
 

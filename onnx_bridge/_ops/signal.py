@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import frequency_bins, on_device, padded, raw, require_static
+from jaxops.extend import frequency_bins, on_device, padded, raw
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
@@ -32,14 +32,13 @@ def dft(
 def stft(
     signal: Tensor,
     frame_step: HostValue,
-    window: Tensor | None = None,
+    window: Array | None = None,
     frame_length: HostValue | None = None,
     *,
     onesided: int = 1,
 ) -> Tensor:
     if signal.ndim == 2:  # PyTorch exports a real signal without its last axis, and ONNX Runtime takes it
         signal = jaxops.reshape(signal, (*signal.shape, 1))
-    require_static(window)
     if frame_length is not None:
         window = jnp.ones(frame_length.item(), signal.dtype) if window is None else window
         if window.shape != (frame_length.item(),):
@@ -48,7 +47,7 @@ def stft(
         whole = jaxops.dft(signal, onesided=bool(onesided))
         return jaxops.reshape(whole, (*whole.shape[:-2], 1, *whole.shape[-2:]))
     spectra = jaxops.stft(signal, window, step=frame_step.item(), onesided=bool(onesided))
-    return padded(with_empty_bins_filled(raw(spectra), raw(signal), raw(window), frame_step.item()), spectra.shape)
+    return padded(with_empty_bins_filled(raw(spectra), raw(signal), window, frame_step.item()), spectra.shape)
 
 
 def _window(size: Sizes, coefficients: Sequence[float], periodic: int, output_datatype: int) -> Tensor:

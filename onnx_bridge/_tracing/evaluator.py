@@ -11,6 +11,7 @@ from jaxops import Padded, ScheduleError
 from jaxops.extend import (
     NeedsExact,
     Size,
+    aware,
     harmless,
     is_whole,
     lowering_node,
@@ -148,6 +149,8 @@ def _call(node: Node, inputs: list[Value], attributes: Attributes) -> Value:
             open_sizes += sizes
         elif isinstance(value, Float6Array):
             require_static(value.codes)
+        elif op.padding is aware and op.input_name(at) in op.plain_inputs:
+            require_static(value)
         elif not op.container:
             for each in value if isinstance(value, list) else [value]:
                 open_sizes += list(each.sizes) if isinstance(each, Padded) else []

@@ -13,7 +13,7 @@ def require_rank(x: Tensor, name: str, *ranks: int) -> None:
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    return padded(raw(x).astype(dtype), x.shape)
+    return x.astype(dtype)
 
 
 def permuted(x: Tensor, *order: int) -> Tensor:

@@ -1,11 +1,10 @@
 """The layers that stand in for attention with a state of fixed size."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops.extend import check_choice, elementwise, padded, raw, widened_floats
+from jaxops.extend import check_choice, elementwise, widened_floats
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops.attention.heads import cast, pack, require_rank, unpack
@@ -67,8 +66,7 @@ def causal_conv_with_state(
     require_rank(weight, "weight", 3)
     if weight.shape[1] != 1:
         raise ValueError(f"weight must be [channels, 1, k], got {weight.shape}")
-    taps = padded(jnp.squeeze(raw(weight), 1), weight.shape[::2])
-    y, state = jaxops.causal_conv(elementwise(widened_floats, x), taps, bias, past_state, dilation=dilation)
+    y, state = jaxops.causal_conv(elementwise(widened_floats, x), weight[:, 0], bias, past_state, dilation=dilation)
 
     def activated(y: Array) -> Array:
         return (y if activation == "none" else jax.nn.silu(y)).astype(x.dtype)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxops import cache_append, concatenate, where
 from jaxops.extend import (
@@ -19,13 +20,12 @@ from jaxops.extend import (
     refit,
     replace,
     require_static,
-    static_shape,
     static_size,
     window,
     with_bias,
     with_unit_axes,
 )
-from onnx_bridge._graph.inputs import Sizes, Tensor, Weight
+from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops.attention.heads import merge_heads, permuted, require_rank, split_heads, stays_in_place, with_past
 from onnx_bridge._ops.matmul import dense
@@ -116,7 +116,7 @@ def _of_their_beams(caches: list[Tensor], origins: Tensor, cached: Dim) -> list[
 
 def _picked(x: Tensor, axis: int, at: int) -> Tensor:
     require_static(x, [axis])
-    return padded(raw(x)[(slice(None),) * axis + (at,)], x.shape[:axis] + x.shape[axis + 1 :])
+    return x[(slice(None),) * axis + (at,)]
 
 
 @limited_op(
@@ -127,8 +127,8 @@ def _picked(x: Tensor, axis: int, at: int) -> Tensor:
 )
 def attention(
     x: Tensor,
-    weights: Weight,
-    bias: Tensor | None = None,
+    weights: PlainWeight,
+    bias: Array | None = None,
     mask_index: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
@@ -143,15 +143,13 @@ def attention(
     output_count: int,
 ) -> tuple[Tensor, ...]:
     require_rank(x, "input", 3)
-    require_static(x, [2])
-    hidden = static_shape(weights)[-1]
+    hidden = weights.shape[-1]
     sizes = list(qkv_hidden_sizes) or [hidden // 3] * 3
     if len(sizes) != 3 or sum(sizes) != hidden:
         raise ValueError(f"the {hidden} columns of the weights cannot be cut into Q, K and V of the sizes {sizes}")
-    require_static(bias)
     if weights.ndim != 2 or (bias is not None and bias.shape != (hidden,)):
         raise ValueError(f"it takes a matrix of weights, and a bias for each of its {hidden} columns")
-    projected = pending.computed(dense(x, weights, with_bias(raw(bias))))
+    projected = pending.computed(dense(x, weights, with_bias(bias)))
     query, key, value = (split_heads(each, num_heads) for each in pieces(projected, 2, sizes))
     past_key, past_value = (None, None) if past is None else (_picked(past, 0, 0), _picked(past, 0, 1))
     if past_present_share_buffer:

@@ -1,12 +1,12 @@
 """Float operators whose weights are quantised in blocks."""
 
 from collections.abc import Callable, Mapping
-from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxops
 from jaxops.extend import (
     PACKED_MATMUL,
     Epilogue,
@@ -22,11 +22,9 @@ from jaxops.extend import (
     padded,
     raw,
     require_static,
-    static_shape,
-    static_size,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._tracing import pending, trace
@@ -46,7 +44,7 @@ def _check_format(bits: int, block_size: int) -> None:
 def _times_weights(
     a: Tensor,
     expand: Callable[..., Array],
-    stored: list[Weight | None],
+    stored: list[PlainWeight | None],
     sizes: tuple[int, int],
     options: Mapping[str, object],
     epilogue: Epilogue = (),
@@ -57,7 +55,7 @@ def _times_weights(
         raise ValueError(f"the last axis of A must have {sizes[0]} elements, got shape {a.shape}")
     require_static(a, [-1])
     held, shape = (*raw(a).shape[:-1], sizes[1]), (*a.shape[:-1], sizes[1])
-    if stored[0] is None or not raw(stored[0]).size:  # stands for a projection that is left out
+    if stored[0] is None or not stored[0].size:  # stands for a projection that is left out
         return padded(finish(jnp.zeros(held), epilogue, a.dtype), shape)
     problem = blocks_problem(a, expand, stored, sizes, options, **facts)
     kernel = PACKED_MATMUL.choose(problem)
@@ -97,31 +95,27 @@ def matmul_n_bits(
 )
 def checked_matmul_n_bits(
     a: Tensor,
-    codes: Weight,
-    scales: Frozen[Weight],
-    zero_points: Frozen[Weight | None] = None,
-    groups: Weight | None = None,
-    bias: Tensor | None = None,
+    codes: PlainWeight,
+    scales: Frozen[PlainWeight],
+    zero_points: Frozen[PlainWeight | None] = None,
+    groups: PlainWeight | None = None,
+    bias: Array | None = None,
     *,
     shape: tuple[int, int],
     bits: int,
     block_size: int,
     may_round: bool,
 ) -> Operand:
-    for each in (codes, groups, bias):
-        require_static(each)
     blocks = -(-shape[0] // block_size)
-    if groups is not None and raw(codes).size:
-        given = raw(groups)
-        trace.require(
-            (given >= 0) & (given < blocks), given, "g_idx holds {value}, but there are {limit} blocks", blocks
-        )
+    if groups is not None and codes.size:
+        message = "g_idx holds {value}, but there are {limit} blocks"
+        trace.require((groups >= 0) & (groups < blocks), groups, message, blocks)
     if bias is not None and bias.shape != shape[1:]:
         raise ValueError(f"the bias must have shape {shape[1:]}, got {bias.shape}")
-    stored: list[Weight | None] = [codes, scales, zero_points, groups]
+    stored: list[PlainWeight | None] = [codes, scales, zero_points, groups]
     options = {"shape": shape, "bits": bits, "block_size": block_size}
     facts = {"is_linear": groups is None and codes.dtype == np.uint8, "may_round": may_round}
-    return _times_weights(a, linear_weights, stored, shape, options, with_bias(raw(bias)), **facts)
+    return _times_weights(a, linear_weights, stored, shape, options, with_bias(bias), **facts)
 
 
 @op(
@@ -130,8 +124,8 @@ def checked_matmul_n_bits(
 )
 def matmul_bnb4(
     a: Tensor,
-    codes: Weight,
-    absmax: Frozen[Weight],
+    codes: PlainWeight,
+    absmax: Frozen[PlainWeight],
     *,
     K: int,
     N: int,
@@ -156,47 +150,49 @@ def matmul_bnb4(
 @op("com.microsoft::MatMulBlockQuantizedFp8Weight", heavy=True)
 def matmul_float8(
     a: Tensor,
-    codes: Frozen[Weight],
-    scales: Frozen[Weight],
-    a_scale: Frozen[Tensor | None] = None,
-    bias: Tensor | None = None,
+    codes: Frozen[PlainWeight],
+    scales: Frozen[PlainWeight],
+    a_scale: Frozen[Array | None] = None,
+    bias: Array | None = None,
     *,
     block_size: int = 128,
 ) -> Operand:
     if a_scale is not None:
-        step, most = raw(a_scale).reshape(()), float(jnp.finfo(jnp.float8_e4m3fn).max)
-        rounded = jnp.clip(exact_divide(raw(a).astype(np.float32), step), -most, most).astype(jnp.float8_e4m3fn)
-        a = padded((rounded.astype(np.float32) * step).astype(a.dtype), a.shape)
+        a = jaxops.elementwise(_through_float8, a, a_scale.reshape(()))
     return _times_floats(a, [codes, scales, None], bias, 8, block_size)
+
+
+def _through_float8(x: Array, step: Array) -> Array:
+    most = float(jnp.finfo(jnp.float8_e4m3fn).max)
+    rounded = jnp.clip(exact_divide(x.astype(np.float32), step), -most, most).astype(jnp.float8_e4m3fn)
+    return (rounded.astype(np.float32) * step).astype(x.dtype)
 
 
 @op("com.microsoft::MatMulBlockQuantizedFp4Weight", heavy=True)
 def matmul_float4(
     a: Tensor,
-    codes: Weight,
-    scales: Weight,
-    factor: Frozen[Weight],
+    codes: PlainWeight,
+    scales: PlainWeight,
+    factor: Frozen[PlainWeight],
     input_scale: Frozen[Tensor | None] = None,  # it has no effect in ONNX Runtime either
-    bias: Tensor | None = None,
+    bias: Array | None = None,
     *,
     block_size: int = 16,
 ) -> Operand:
     return _times_floats(a, [codes, scales, factor], bias, 4, block_size)
 
 
-def _times_floats(a: Tensor, stored: list[Weight | None], bias: Tensor | None, bits: int, block_size: int) -> Operand:
-    require_static(bias)
-    if (
-        len(shape := static_shape(cast(Weight, stored[0]))) != 2
-        or block_size < 1
-        or (bias is not None and bias.shape != shape[:1])
-    ):
+def _times_floats(
+    a: Tensor, stored: list[PlainWeight | None], bias: Array | None, bits: int, block_size: int
+) -> Operand:
+    shape = () if stored[0] is None else stored[0].shape
+    if len(shape) != 2 or block_size < 1 or (bias is not None and bias.shape != shape[:1]):
         raise ValueError(
             f"B must be a matrix with a bias for each row, and block_size positive, got {shape}, {block_size}"
         )
     sizes = (shape[1] * 8 // bits, shape[0])
     options = {"shape": sizes, "bits": bits, "block_size": block_size}
-    return _times_weights(a, float_weights, stored, sizes, options, with_bias(raw(bias)))
+    return _times_weights(a, float_weights, stored, sizes, options, with_bias(bias))
 
 
 def _in_whole_bytes(codes: Array) -> Array:
@@ -211,23 +207,21 @@ def _in_whole_bytes(codes: Array) -> Array:
     differentiable=False,
 )
 def gather_block_quantized(
-    data: Weight,
+    data: PlainWeight,
     indices: Tensor,
-    scales: Frozen[Tensor],
-    zero_points: Weight | None = None,
+    scales: Frozen[Array],
+    zero_points: PlainWeight | None = None,
     *,
     bits: int = 4,
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    for each in (data, scales, zero_points):
-        require_static(each)
     axis, block_axis = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
     if jnp.issubdtype(data.dtype, jnp.floating):
         if zero_points is not None:
             raise ValueError(f"{data.dtype} data takes no zero points")
-        block_size = block_size or max(static_size(data, block_axis), 1)
+        block_size = block_size or max(data.shape[block_axis], 1)
     else:
         _check_format(bits, block_size)
     packed_bits = bits if data.dtype == np.uint8 else None
@@ -236,7 +230,7 @@ def gather_block_quantized(
     y = gather_dequantized(
         codes,
         fill(indices, 0),
-        raw(scales),
+        scales,
         offsets,
         axis=axis,
         block_axis=block_axis,

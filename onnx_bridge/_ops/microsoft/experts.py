@@ -21,9 +21,8 @@ from jaxops.extend import (
     prepare_experts,
     prepare_quantized_experts,
     raw,
-    require_static,
 )
-from onnx_bridge._graph.inputs import Frozen, Tensor, Weight
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops.attention.heads import require_rank
@@ -93,11 +92,11 @@ def _mixture(
 def mixture_of_experts(
     x: Tensor,
     router_probs: Tensor,
-    fc1: Weight,
+    fc1: PlainWeight,
     fc1_bias: Tensor | None = None,
-    fc2: Weight | None = None,
+    fc2: PlainWeight | None = None,
     fc2_bias: Tensor | None = None,
-    fc3: Weight | None = None,
+    fc3: PlainWeight | None = None,
     fc3_bias: Tensor | None = None,
     *,
     k: int = 1,
@@ -113,7 +112,6 @@ def mixture_of_experts(
     require_inputs(fc2_experts_weights=fc2)
     for each in (fc1, fc2, fc3):
         if each is not None:
-            require_static(each)
             require_rank(each, "the experts' weights", 3)  # type: ignore[arg-type]
     weights = [
         None if each is None else trace.prepare(prepare_experts, each, transposed=True) for each in (fc1, fc2, fc3)
@@ -134,18 +132,18 @@ def mixture_of_experts(
 def quantized_mixture_of_experts(
     x: Tensor,
     router_probs: Tensor,
-    fc1: Weight,
-    fc1_scales: Frozen[Weight | None] = None,
+    fc1: PlainWeight,
+    fc1_scales: Frozen[PlainWeight | None] = None,
     fc1_bias: Tensor | None = None,
-    fc2: Weight | None = None,
-    fc2_scales: Frozen[Weight | None] = None,
+    fc2: PlainWeight | None = None,
+    fc2_scales: Frozen[PlainWeight | None] = None,
     fc2_bias: Tensor | None = None,
-    fc3: Weight | None = None,
-    fc3_scales: Frozen[Weight | None] = None,
+    fc3: PlainWeight | None = None,
+    fc3_scales: Frozen[PlainWeight | None] = None,
     fc3_bias: Tensor | None = None,
-    fc1_zero_points: Weight | None = None,
-    fc2_zero_points: Weight | None = None,
-    fc3_zero_points: Weight | None = None,
+    fc1_zero_points: PlainWeight | None = None,
+    fc2_zero_points: PlainWeight | None = None,
+    fc3_zero_points: PlainWeight | None = None,
     router_weights: Tensor | None = None,
     *,
     expert_weight_bits: int = 4,
@@ -176,8 +174,6 @@ def quantized_mixture_of_experts(
             continue
         require_inputs(scales=scales)
         assert scales is not None
-        for each in (codes, scales, zero_points):
-            require_static(each)
         if (bits := own_bits or expert_weight_bits) not in (2, 4, 8):
             raise ValueError(f"the experts' weights must have 2, 4 or 8 bits, got {bits}")
         if weights_prepacked == 1 or codes.ndim != 3 or codes.shape[:2] != scales.shape[:2]:

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from jaxops.extend import hash_bytes, hash_numbers, padded, raw
+import jaxops
+from jaxops.extend import hash_bytes, hash_numbers
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.registry import op
 from onnx_bridge._tracing.evaluator import device_value
@@ -18,4 +19,4 @@ def murmur_hash(x: Value, *, seed: int = 0, positive: int = 1) -> Value:
     x = device_value(x)
     if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         raise ValueError("hashing numbers needs JAX's jax_enable_x64 option, without which their width is lost")
-    return padded(hash_numbers(raw(x), seed).astype(dtype), x.shape)
+    return jaxops.elementwise(lambda data: hash_numbers(data, seed).astype(dtype), x)

@@ -8,7 +8,7 @@ from jax import Array
 
 import jaxops
 from jaxops.extend import control, fill, on_device, over_time, padded, raw, require_static
-from onnx_bridge._graph.inputs import Tensor, Weight
+from onnx_bridge._graph.inputs import PlainWeight, Tensor, Weight
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, require_inputs, rewrite
 from onnx_bridge._ops._recurrence import activations_by_direction, run_directions
@@ -110,7 +110,7 @@ def rounding_lstm(
     lengths: Tensor | None,
     initial_h: Tensor | None,
     initial_c: Tensor | None,
-    p: Weight | None,
+    p: PlainWeight | None,
     *,
     activations: tuple[tuple[str, ...], tuple[float, ...], tuple[float, ...]],
     direction: str,
@@ -137,7 +137,7 @@ def rounding_lstm(
     ) -> tuple[Array, ...]:
         initial = states["initial_hidden"], states["initial_cell"]
         options: dict[str, object] = {"activations": functions[at], "clip": clip, "couple_gates": couple_gates}
-        options["peepholes"] = None if p is None else raw(trace.to_device(p))[at]
+        options["peepholes"] = None if p is None else trace.to_device(p)[at]
         times, ends = jnp.arange(len(data))[:, None, None], lengths[None, :, None]
 
         def ordered(sequence: Array) -> Array:

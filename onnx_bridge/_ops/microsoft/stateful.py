@@ -12,6 +12,7 @@ from jaxops.extend import (
     Dim,
     check_choice,
     elementwise,
+    mapped,
     on_device,
     padded,
     pieces,
@@ -25,6 +26,10 @@ from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops.attention import stateful
 from onnx_bridge._ops.attention.heads import cast, pack, permuted, require_rank, unpack
 from onnx_bridge._ops.microsoft.limited import limited_op
+
+
+def _unit_rows(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
 
 
 def _newest(states: Tensor | None, state_window: int) -> Tensor | None:
@@ -157,9 +162,7 @@ def gated_delta_net(
         return x if len(leading) == 2 else jaxops.reshape(x, (batch, leading[0] // batch, *x.shape[1:]))
 
     def unit(x: Tensor) -> Tensor:
-        return (
-            padded(raw(x) * lax.rsqrt(jnp.square(raw(x)).sum(-1, keepdims=True) + 1e-6), x.shape) if qk_l2_norm else x
-        )
+        return mapped(_unit_rows, x) if qk_l2_norm else x
 
     if decay is not None:
         decay = by_sample(decay)
@@ -167,7 +170,7 @@ def gated_delta_net(
         if gate_activation != "none":
             require_inputs(a_log=a_log, dt_bias=dt_bias)
             assert a_log is not None and dt_bias is not None
-            speed, shift = (raw(each).reshape(heads, -1) for each in (a_log, dt_bias))
+            speed, shift = (each.reshape(heads, -1) for each in (a_log, dt_bias))
             moved, speed = raw(decay) + shift, jnp.exp(speed)
             is_bounded = gate_activation in ("sigmoid", "kda")
             gate = gate_lower_bound * jax.nn.sigmoid(speed * moved) if is_bounded else -speed * jax.nn.softplus(moved)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxops.extend import padded, raw
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
@@ -105,4 +104,4 @@ def one_hot_encoder(b: Builder, x: str, *, zeros: int = 1, **tables: _Table) -> 
 
 @op("jaxops::Indicators", differentiable=False)
 def indicators(positions: Tensor, *, width: int) -> Tensor:
-    return padded(jax.nn.one_hot(raw(positions), width, dtype=np.float32), (*positions.shape, width))
+    return (positions[..., None] == jnp.arange(width)).astype(np.float32)

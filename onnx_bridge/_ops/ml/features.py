@@ -1,12 +1,13 @@
 """Operators that scale, fill in and pick numeric features."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops import reshape
+import jaxops
 from jaxops.extend import check_choice, fill, match, on_device, padded, raw, refit, require_static, same_shape
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Builder
@@ -18,11 +19,17 @@ def _floating(x: Array) -> Array:
     return x if x.dtype == np.float64 else x.astype(np.float32)
 
 
-def _per_feature(values: Array, x: Tensor, what: str) -> Array:
-    """`values`, which are one for all features or one for each, ready to broadcast against `raw(x)`."""
+def _by_features(adapter: Callable[..., Array], x: Tensor, *parameters: Array) -> Tensor:
+    """The padding rule for `_per_feature`."""
+    if any(each.size != 1 for each in parameters):
+        require_static(x, [-1])
+    return same_shape(adapter, x, *parameters)
+
+
+def _per_feature(values: Array, x: Array, what: str) -> Array:
+    """`values`, which are one for all features or one for each, ready to broadcast against `x`."""
     if values.size == 1:
         return values.reshape(())
-    require_static(x, [-1])
     if x.shape[-1:] != values.shape:
         raise ValueError(f"it has {values.size} {what}, which does not suit an input of shape {list(x.shape)}")
     return values.reshape((1,) * (x.ndim - 1) + (-1,))
@@ -33,11 +40,11 @@ def scaler(b: Builder, x: str, *, offset: tuple[float, ...] = (0.0,), scale: tup
     return b.add("jaxops::ScaleFeatures", x, *(b.constant(np.array(each, np.float32)) for each in (offset, scale)))
 
 
-@op("jaxops::ScaleFeatures")
-def scale_features(x: Tensor, offset: Array, scale: Array) -> Tensor:
-    data = _floating(raw(x))
+@op("jaxops::ScaleFeatures", padding=_by_features)
+def scale_features(x: Array, offset: Array, scale: Array) -> Array:
+    data = _floating(x)
     data = data - _per_feature(offset, x, "offsets").astype(data.dtype)
-    return padded((data * _per_feature(scale, x, "scales").astype(data.dtype)).astype(np.float32), x.shape)
+    return (data * _per_feature(scale, x, "scales").astype(data.dtype)).astype(np.float32)
 
 
 @rewrite("ai.onnx.ml::Imputer")
@@ -59,13 +66,12 @@ def imputer(
     return b.add("jaxops::Impute", x, b.constant(values), b.constant(replaced))
 
 
-@op("jaxops::Impute")
-def impute(x: Tensor, values: Array, replaced: Array) -> Tensor:
+@op("jaxops::Impute", padding=_by_features)
+def impute(x: Array, values: Array, replaced: Array) -> Array:
     if (x.dtype.kind == "f") != (values.dtype.kind == "f"):
         raise ValueError(f"its imputed values are {values.dtype}, but the input is {x.dtype}")
-    data = raw(x)
-    missing = (data == replaced) | (jnp.isnan(data) & jnp.isnan(replaced))
-    return padded(jnp.where(missing, _per_feature(values, x, "imputed values").astype(x.dtype), data), x.shape)
+    missing = (x == replaced) | (jnp.isnan(x) & jnp.isnan(replaced))
+    return jnp.where(missing, _per_feature(values, x, "imputed values").astype(x.dtype), x)
 
 
 @op("ai.onnx.ml::Binarizer", padding=same_shape, differentiable=False)
@@ -82,21 +88,20 @@ def normalizer(b: Builder, x: str, *, norm: str = "MAX") -> str:
 @op("jaxops::NormalizeRows")
 def normalize_rows(x: Tensor, *, norm: str) -> Tensor:
     """A row whose norm is zero stays as it is."""
-    x = padded(_floating(raw(x)), x.shape)
+    x = x if x.dtype == np.float64 else x.astype(np.float32)
     if norm == "MAX":
-        size = fill(x, -np.inf, [-1]).max(-1, keepdims=True, initial=-np.inf)
+        size = jaxops.reduce_max(x, -1, keepdims=True)
     else:
-        data = fill(x, 0, [-1])
-        size = (abs(data) if norm == "L1" else data * data).sum(-1, keepdims=True)
-    size = jnp.where(size == 0, 1, size)
-    return padded((raw(x) / (jnp.sqrt(size) if norm == "L2" else size)).astype(np.float32), x.shape)
+        size = jaxops.reduce_sum(abs(x) if norm == "L1" else x * x, -1, keepdims=True)
+    size = jaxops.where(size == 0, 1, size)
+    return (x / (jaxops.elementwise(jnp.sqrt, size) if norm == "L2" else size)).astype(np.float32)
 
 
 @op("ai.onnx.ml::ArrayFeatureExtractor")
 def array_feature_extractor(x: Tensor, y: Tensor) -> Tensor:
     if x.ndim == 0:
         raise ValueError("the input needs at least one axis")
-    y = reshape(y, [math.prod(y.shape)])
+    y = jaxops.reshape(y, [math.prod(y.shape)])
     indices, limit = fill(y, 0), on_device(x.shape[-1], y.dtype)
     message = "index {value} is outside the last axis, which has {limit} elements"
     trace.require((indices >= 0) & (indices < limit), indices, message, limit)
@@ -110,7 +115,7 @@ def feature_vectorizer(*inputs: Tensor, inputdimensions: tuple[int, ...]) -> Ten
     if len(inputdimensions) != len(inputs) or min(inputdimensions) < 0:
         raise ValueError(f"inputdimensions must hold a size for each of {len(inputs)} inputs, got {inputdimensions}")
     shapes = [(x.shape[0], math.prod(x.shape[1:])) if x.ndim > 1 else (1, math.prod(x.shape)) for x in inputs]
-    matrices = match(*((reshape(x, shape), 0) for x, shape in zip(inputs, shapes, strict=True)))
+    matrices = match(*((jaxops.reshape(x, shape), 0) for x, shape in zip(inputs, shapes, strict=True)))
     blocks = [
         refit(fill(x, 0, [1]), (raw(x).shape[0], width)).astype(np.float32)
         for x, width in zip(matrices, inputdimensions, strict=True)
