@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import jaxops
 import onnx_bridge
+from tests.harness import unoptimised
 
 
 def pytest_addoption(parser):
@@ -24,6 +27,18 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jaxops=jaxops, onnx_bridge=onnx_bridge)
+
+
+@pytest.fixture(autouse=True)
+def _optimisation(request):
+    with unoptimised() if request.node.get_closest_marker("unoptimised") else contextlib.nullcontext():
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker("unoptimised")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,6 +1,7 @@
 """Building small models, and checking one in every way that the bridge can run it."""
 
 import contextlib
+import os
 from unittest import mock
 
 import jax
@@ -61,6 +62,21 @@ def with_constants(model, feed, names=None):
     model.graph.input.extend(kept)
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(feed[name]), name) for name in sorted(names))
     return model, {name: x for name, x in feed.items() if name not in names}
+
+
+@contextlib.contextmanager
+def unoptimised():
+    """Inside this block, and in processes that it starts, LLVM does not optimise. XLA's own passes still run.
+
+    That halves the time to compile. It is for tests of our Python and C++, and not of an operator's arithmetic.
+    """
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        with mock.patch.dict(os.environ, JAX_DISABLE_MOST_OPTIMIZATIONS="1"):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def run(model, feed, **options):
@@ -133,7 +149,7 @@ def padded_session(model, vary=None):
 def run_padded(model, feed, vary=None):
     """Run with padded inputs. Every dimension in `vary` must stay padded, and no rule may fail."""
     session = padded_session(model, vary)
-    with hostile_padding():
+    with hostile_padding(), unoptimised():
         outputs = session.run(None, feed)
     reports = list(map(describe_stage, stages(session._program)))
     exact = {name: why for report in reports for name, why in report["exact"].items()}
@@ -150,11 +166,13 @@ def check(model, feed, expected=onnxruntime_outputs, *, vary=(), weights=None, r
     """
     expected = expected(model, feed) if callable(expected) else expected
     assert_same(run(model, feed), expected, rtol, atol)
-    assert_same(run(*with_constants(model, feed, weights)), expected, rtol, atol)
+    with contextlib.nullcontext() if weights else unoptimised():
+        assert_same(run(*with_constants(model, feed, weights)), expected, rtol, atol)
     if vary:
         assert_same(run_padded(*with_constants(model, feed, weights or ()), vary), expected, rtol, atol)
 
 
+@unoptimised()
 def check_gradient(model, feed, wrt=None, *, rtol=2e-2, step=1e-2):
     """Compare `to_jax`'s gradient, along a random direction, with central differences. 64-bit mode is off.
 

@@ -24,6 +24,8 @@ from onnx_bridge._compile.placement import Placement, find_device
 from onnx_bridge._serve import background
 from tests.harness import assert_same, compilations, parse, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 SUMS = parse("g (int64[n] x) => (y) <int64 axis = {0}> { y = CumSum(x, axis) }")
 WIDE = parse("g (float[n, 4096] x) => (y) { y = Softmax <axis = 0> (x) }")
 HOT = 200

@@ -1,8 +1,11 @@
 import jax
 import numpy as np
+import pytest
 
 import onnx_bridge
 from tests.harness import assert_same, onnxruntime_outputs, parse
+
+pytestmark = pytest.mark.unoptimised
 
 
 def gradients(text, **feed):

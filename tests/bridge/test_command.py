@@ -14,6 +14,8 @@ from onnx_bridge._cli import arguments, doctor, tune
 from onnx_bridge._cli.tools import networks, node_tests, oracle
 from tests.harness import assert_same, classifier, compilations, onnxruntime_outputs, parse, run, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 IMAGES = np.random.default_rng(0).standard_normal((2, 3, 8, 8), np.float32)
 SMALL = ["--dim", "height=8", "--dim", "width=8"]
 HOSTILE = "[red]x[/oops]\x1b[2J$\\frac$"

@@ -13,6 +13,8 @@ import pytest
 import onnx_bridge
 from tests.harness import assert_same, parse, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.float32([[1, 2], [3, 4]])
 
 

@@ -19,6 +19,8 @@ from tests.harness import (
     reference_outputs,
 )
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.float32([[1, -2], [3, 4], [0.5, 6]])
 
 BRANCH = parse("""g (float[n, 2] x) => (y) <float zero = {0}> {

@@ -17,6 +17,8 @@ from onnx_bridge._cli import app
 from tests.bridge import decoders
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse
 
+pytestmark = pytest.mark.unoptimised
+
 PROMPTS = [[5, 9, 2, 7, 11], [3, 8]]
 
 

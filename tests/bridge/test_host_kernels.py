@@ -10,6 +10,8 @@ from onnx_bridge._tracing.host import run_on_host
 from tests.bridge.side_by_side import side_by_side
 from tests.harness import assert_same, padded_session, parse, run
 
+pytestmark = pytest.mark.unoptimised
+
 TYPES = [np.bool_, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64, np.float16, np.float32, np.float64]
 COMPARISONS = ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
 

@@ -16,6 +16,8 @@ from onnx_bridge._api.compat import install
 from onnx_bridge.transformers.io_binding_helper import TypeHelper
 from tests.harness import parse
 
+pytestmark = pytest.mark.unoptimised
+
 ROOT = Path(__file__).parents[2]
 DOUBLE = "g (float[2] x) => (float[2] y) { y = Add(x, x) }"
 CLIENT = """

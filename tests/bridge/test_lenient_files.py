@@ -10,6 +10,8 @@ from onnx import helper, numpy_helper
 from onnx_bridge import BridgeError, InferenceSession, ModelError, backend
 from tests.harness import assert_same, check, onnxruntime_outputs, parse, run, single, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.float32([[1, -2, 3], [-4, 5, 6]])
 
 

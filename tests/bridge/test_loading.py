@@ -15,6 +15,8 @@ from onnx_bridge import InferenceSession, ModelError
 from onnx_bridge._graph import registry
 from tests.harness import assert_same, check, classifier, onnxruntime_outputs, parse, run, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 FEED = {"image": np.ones((1, 3, 4, 4), np.float32)}
 
 

@@ -11,6 +11,8 @@ import pytest
 from onnx_bridge import InferenceSession, InputError, OrtValue, UnsupportedError
 from tests.harness import parse
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.float32([1, 2, 3])
 
 

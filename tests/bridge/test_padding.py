@@ -18,6 +18,8 @@ from tests.harness import (
     with_weights,
 )
 
+pytestmark = pytest.mark.unoptimised
+
 SOFTMAX = parse("g (float[n] x) => (y, s) { y = Softmax(x)  s = Shape(y) }")
 SELECT = parse("""g (float[n, 2] x) => (y, mean) <int64 zero = {0}, float nil = {0}, int64[1] rows = {0}> {
     first = Gather <axis = 1> (x, zero)

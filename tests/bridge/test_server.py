@@ -25,6 +25,8 @@ from onnx_bridge._compile import disk_cache
 from onnx_bridge._compile.lowering import Draft
 from tests.harness import classifier, parse, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 ROOT = Path(__file__).parents[2]
 NEGATE = "g (float[2] x) => (y) { y = Neg(x) }"
 FEED = {"x": np.float32([1, 2])}

@@ -12,6 +12,8 @@ import onnx_bridge
 from onnx_bridge import InferenceSession
 from tests.harness import assert_same, classifier, compilations, onnxruntime_outputs, parse, run, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 DOUBLE = parse("g (float[n] x) => (float[n] y) { y = Add(x, x) }")
 LOOKUP = with_weights(
     parse("g (int64[n] ids) => (float[n, 8] y) { [embed] y = Gather(table, ids) }"),

@@ -10,6 +10,8 @@ import jaxops
 from onnx_bridge import to_jax
 from tests.harness import assert_same, classifier, parse
 
+pytestmark = pytest.mark.unoptimised
+
 RNG = np.random.default_rng(0)
 ROWS = RNG.standard_normal((4, 3), np.float32)
 

@@ -15,6 +15,8 @@ import onnx_bridge
 from onnx_bridge import InferenceSession, to_jax
 from tests.harness import assert_same, classifier, onnxruntime_outputs, parse
 
+pytestmark = pytest.mark.unoptimised
+
 IMAGES = np.random.default_rng(0).standard_normal((8, 3, 5, 5), np.float32)
 
 

@@ -7,6 +7,8 @@ import pytest
 import onnx_bridge
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse
 
+pytestmark = pytest.mark.unoptimised
+
 
 def ramp(*shape):
     return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)

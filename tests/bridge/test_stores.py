@@ -20,6 +20,8 @@ from onnx_bridge._loading.files import read_model
 from onnx_bridge._serve import background, stage
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 
 def lookup(scale=1.0):
     """Packed and plain weights, a check of indices, a cut, sizes, a constant and a sequence among the outputs."""

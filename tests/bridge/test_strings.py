@@ -6,6 +6,8 @@ import pytest
 from onnx_bridge import BridgeError
 from tests.harness import assert_same, check, check_lowers, onnxruntime_outputs, run, run_padded, single
 
+pytestmark = pytest.mark.unoptimised
+
 TEXTS = np.array([["  The quick,,brown  fox ", ""], ["naïve café 12 ab abc", ","], ["a", "x,yy,zzz,"]], object)
 
 

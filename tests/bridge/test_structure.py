@@ -3,6 +3,8 @@ import pytest
 
 from tests.harness import assert_same, check, check_gradient, check_lowers, parse, reference_outputs, run_padded, single
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
 EVERY_AXIS = ["x0[0]", "x0[1]", "x0[2]"]
 HUGE = np.iinfo(np.int64).max

@@ -12,6 +12,8 @@ import onnx_bridge
 from onnx_bridge import save, to_jax
 from tests.harness import assert_same, check_lowers, classifier, onnxruntime_outputs, parse, run, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 IMAGES = np.random.default_rng(0).standard_normal((6, 3, 5, 5), np.float32)
 STORED = parse("""g (float[n, 2] x) => (y) <float[1] epsilon = {0.001}, float[2] scales = {1, 2}, float[2] mask = {0, -inf}> {
     w = Constant <value = float[2, 1] {1, 2}> ()

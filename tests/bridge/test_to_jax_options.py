@@ -16,6 +16,8 @@ import onnx_bridge
 from onnx_bridge import InputError, save, to_jax
 from tests.harness import assert_same, classifier, onnxruntime_outputs, parse, with_weights
 
+pytestmark = pytest.mark.unoptimised
+
 RNG = np.random.default_rng(0)
 IMAGES = RNG.standard_normal((2, 3, 5, 5), np.float32)
 

@@ -12,7 +12,7 @@ from jaxops._kernels.cpu import library
 from tests.harness import assert_same, onnxruntime_outputs, parse, run_padded, with_weights
 from tests.kernels.cases import codes, floats, needs_kernels
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.unoptimised]
 
 
 def kernels_of(model, feed, **options):

@@ -16,6 +16,8 @@ from jaxops._kernels.cpu.call import ffi
 from jaxops._kernels.epilogue import Step
 from tests.kernels.cases import needs_kernels
 
+pytestmark = pytest.mark.unoptimised
+
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="there is no C++ compiler")
 def test_a_machine_with_a_compiler_has_the_kernels():

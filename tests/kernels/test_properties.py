@@ -8,7 +8,7 @@ import pytest
 from jaxops._kernels.cpu import library
 from tests.kernels import cases
 
-pytestmark = cases.needs_kernels
+pytestmark = [cases.needs_kernels, pytest.mark.unoptimised]
 
 SEEDS = range(int(os.environ.get("JAXOPS_TEST_SEEDS", 5)))  # more for a thorough run
 ONE_FOR_EACH_LIBRARY = list({library.INSTRUCTIONS[name].library: name for name in library.available()}.values())

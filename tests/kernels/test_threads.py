@@ -13,6 +13,8 @@ import jaxops
 from jaxops._core import machine
 from tests.kernels.cases import floats, needs_kernels
 
+pytestmark = pytest.mark.unoptimised
+
 
 @needs_kernels
 def test_many_callers_all_get_the_same_bits(rng):

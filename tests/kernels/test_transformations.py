@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from tests.kernels.cases import floats, needs_kernels
 
-pytestmark = needs_kernels
+pytestmark = [needs_kernels, pytest.mark.unoptimised]
 
 OPERATORS = {
     "dense": (jaxops.matmul, (4, 40, 24), (24, 33)),

@@ -11,6 +11,8 @@ import jaxops
 import onnx_bridge
 from tests.harness import assert_same, classifier, onnxruntime_outputs, run
 
+pytestmark = pytest.mark.unoptimised
+
 WORKLOAD = jaxops.Workload("conv", {"kernel": [3, 3], "groups": 1}, ("direct", "matmul", "winograd"), "direct", "stem")
 # A file as format version 1 has it. It must open in every later release.
 VERSION_1 = """{

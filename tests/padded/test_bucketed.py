@@ -9,6 +9,8 @@ import jaxops
 from jaxops.extend import ShapePass, SizeTrace, apply
 from tests.harness import assert_same, compilations
 
+pytestmark = pytest.mark.unoptimised
+
 W = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 2)
 
 

@@ -1,6 +1,5 @@
 """Every public operator gives the same answer and gradient on padded inputs, whose padding is NaN, as on exact ones."""
 
-import functools
 import importlib
 import inspect
 from pathlib import Path
@@ -11,6 +10,8 @@ import numpy as np
 import pytest
 
 import jaxops
+
+pytestmark = pytest.mark.unoptimised
 
 FAMILIES = {
     path.stem.removeprefix("entries_"): importlib.import_module(f"tests.padded.{path.stem}").ENTRIES
@@ -66,7 +67,7 @@ def outcomes(family):
         for entry, arrays in zip(entries, exact, strict=True)
     ]
 
-    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    @jax.jit
     def run(exact, padded):
         return [(outcome(entry, a), outcome(entry, b)) for entry, a, b in zip(entries, exact, padded, strict=True)]
 

@@ -10,6 +10,8 @@ import jaxops
 from jaxops import Padded
 from tests.harness import assert_same
 
+pytestmark = pytest.mark.unoptimised
+
 X = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
 
 
