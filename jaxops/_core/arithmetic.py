@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -40,7 +41,28 @@ def exact_divide(a: ArrayLike, b: ArrayLike) -> Array:
     """`a / b`, correctly rounded, for results that are floored, rounded or compared.
 
     XLA turns division by a constant or a broadcast value into multiplication by its reciprocal, after
-    which `floor(41 / 41)` can be 0. Making the divisor depend on both stops that and still fuses.
+    which `floor(41 / 41)` can be 0. Making the divisor depend on both stops that and still fuses. On a GPU, XLA's
+    division is itself such a product.
     """
     a, b = jnp.broadcast_arrays(*(jnp.asarray(each, jnp.result_type(a, b)) for each in (a, b)))
-    return a / lax.select(jnp.isnan(jnp.minimum(a, b)), jnp.full_like(b, jnp.nan), b)
+    b = lax.select(jnp.isnan(jnp.minimum(a, b)), jnp.full_like(b, jnp.nan), b)
+    return corrected(a / b, a, b) if a.dtype == np.float32 and current_platform() != "cpu" else a / b
+
+
+@jax.jit
+def corrected(quotient: Array, a: Array, b: Array) -> Array:
+    """A float32 `a / b` that may be off in its last bits, as a GPU's is by up to two, at the nearest value.
+
+    The remainder must be exact, and XLA has no fused multiply-add there. Products of halves of 12 bits are exact.
+    """
+    q, a, b = lax.stop_gradient((quotient, a, b))
+    (q_high, q_low), (b_high, b_low) = _halves(q), _halves(b)
+    change = (a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low) / b
+    has_room = jnp.minimum(jnp.abs(a), jnp.minimum(jnp.abs(b), jnp.abs(q))) > 2.0**-100  # or the low halves underflow
+    is_useful = has_room & jnp.isfinite(change) & (change != 0)
+    return jnp.where(is_useful, quotient + change, quotient)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint32) & np.uint32(0xFFFFF000), np.float32)
+    return high, x - high

@@ -7,28 +7,37 @@ from jaxops._kernels.cpu import blocks as cpu_blocks
 from jaxops._kernels.cpu import conv as cpu_conv
 from jaxops._kernels.cpu import dense as cpu_dense
 from jaxops._kernels.cpu import integers as cpu_integers
+from jaxops._kernels.cuda import attention as cuda_attention
+from jaxops._kernels.cuda import blocks as cuda_blocks
 from jaxops._kernels.interface import Kind
-from jaxops._kernels.xla import attention, blocks, conv, dense, integer_conv, integer_matmul, options
+from jaxops._kernels.xla import attention, blocks, conv, dense, integer_conv, integer_matmul, integer_patches, options
 
 _WINDOW = ("batch", "size", "in_channels", "out_channels", "kernel", "strides", "dilations", "groups", "dtype")
 
 CONV = Kind("conv", _WINDOW, (*conv.KERNELS, *cpu_conv.KERNELS), retired=("matmul_nchw", "broadcast"))
 CONV_TRANSPOSE = Kind("conv_transpose", _WINDOW, (*conv.TRANSPOSED_KERNELS, cpu_conv.NATIVE, cpu_conv.SUBPIXEL))
-MATMUL = Kind("matmul", ("m", "k", "n", "dtype"), (dense.PLAIN, *cpu_dense.KERNELS), retired=("transposed",))
+MATMUL = Kind(
+    "matmul", ("m", "k", "n", "dtype"), (dense.PLAIN, dense.COLUMNS, *cpu_dense.KERNELS), retired=("transposed",)
+)
 ATTENTION = Kind(
     "attention",
     ("query", "key", "value", "dtype", "masked", "biased", "causal"),
-    (*attention.KERNELS, cpu_attention.NATIVE),
+    (*attention.KERNELS, cuda_attention.PALLAS, cpu_attention.NATIVE),
     retired=("fused",),
 )
 QUANTIZED_MATMUL = Kind(
     "quantized_matmul", ("batch", "m", "k", "n"), (*integer_matmul.KERNELS, cpu_integers.MATMUL), retired=("mixed",)
 )
 QUANTIZED_CONV = Kind(
-    "quantized_conv", _WINDOW, (integer_conv.FLOAT32, cpu_integers.CONV, cpu_integers.WINOGRAD, cpu_integers.DEPTHWISE)
+    "quantized_conv",
+    _WINDOW,
+    (integer_conv.FLOAT32, integer_patches.INT8, cpu_integers.CONV, cpu_integers.WINOGRAD, cpu_integers.DEPTHWISE),
 )
 PACKED_MATMUL = Kind(
-    "packed_matmul", ("m", "k", "n", "bits", "dtype"), (*blocks.KERNELS, *cpu_blocks.KERNELS), retired=("words",)
+    "packed_matmul",
+    ("m", "k", "n", "bits", "dtype"),
+    (*blocks.KERNELS, cuda_blocks.PALLAS, *cpu_blocks.KERNELS),
+    retired=("words",),
 )
 COMPILER = Kind("compiler", ("nodes", "inputs"), options.KERNELS)
 

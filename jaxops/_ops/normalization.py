@@ -23,6 +23,7 @@ from jaxops._core.padding import (
     valid,
 )
 from jaxops._core.rules import aware
+from jaxops._core.settings import current_platform
 from jaxops._kernels.cpu import rows
 from jaxops._kernels.epilogue import Epilogue, Step
 from jaxops._ops.casting import widened_floats
@@ -166,7 +167,20 @@ def rms_norm(
     return _normalized(jnp.asarray(x), scale, None, _axes(axis, jnp.ndim(x)), epsilon, where, centred=False)
 
 
+def _standardized_rows(x: Array, epsilon: float, centred: bool) -> Array:
+    """The form that XLA makes one kernel of on a GPU, where `exact_divide` would cut it into five.
+
+    Its mean multiplies by a rounded reciprocal. A second one, which costs no memory traffic, takes that error out.
+    """
+    x = widened_floats(x)
+    for _ in range(2 * centred):
+        x -= jnp.mean(x, -1, keepdims=True)
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+
+
 def _standardized(x: Array, axes: Sequence[int], epsilon: float, where: ArrayLike | None, centred: bool) -> Array:
+    if current_platform() == "gpu" and where is None and tuple(axes) == (x.ndim - 1,):
+        return _standardized_rows(x, epsilon, centred)
     if centred:
         difference, _, variance = centred_moments(x, axes, where)
         return difference * lax.rsqrt(variance + epsilon)

@@ -31,4 +31,6 @@ def append(cache: Array, new: Array, rows: Rows, *, clears: bool = False) -> Arr
     step = lax.broadcasted_iota(jnp.int32, (1, new.shape[2]), 1)
     targets = rows.starts[:, None] + step
     targets = jnp.where((step < rows.counts[:, None]) & (targets >= 0), targets, capacity)
-    return jax.vmap(lambda own, at, update: own.at[:, at].set(update, mode="drop"))(cache, targets, new)
+    # Unless the indices cover the leading axes, XLA transposes the whole cache so that they do.
+    samples, heads = (lax.broadcasted_iota(jnp.int32, new.shape[:3], axis) for axis in (0, 1))
+    return cache.at[samples, heads, targets[:, None]].set(new, mode="drop")

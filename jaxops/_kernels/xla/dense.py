@@ -1,5 +1,7 @@
 """A matrix product as XLA's own."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,4 +28,18 @@ def apply(x: Array, weights: Plain, epilogue: Epilogue, sizes: Array | None, pro
     return finish(y, epilogue, problem.dtype)
 
 
+def _prepare_columns(weights: Plain, *, problem: Dense) -> Plain:
+    return weights if problem.transposed else weights.T
+
+
+def _apply_columns(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
+    return apply(x, weights, epilogue, sizes, dataclasses.replace(problem, transposed=True))
+
+
+def _is_a_weight_on_a_gpu(problem: Dense) -> bool:
+    """For one row and weights of [k, n], XLA may write all the products to memory before it adds them."""
+    return current_platform() == "gpu" and problem.constant and not problem.batch
+
+
 PLAIN: Kernel[Dense] = Kernel("plain", apply, prepare)
+COLUMNS: Kernel[Dense] = Kernel("columns", _apply_columns, _prepare_columns, supports=_is_a_weight_on_a_gpu)

@@ -25,7 +25,7 @@ EXACT_IN_FLOAT32 = 2**24
 class Factor(NamedTuple):
     """The right operand, ready to be multiplied."""
 
-    pieces: tuple[Plain, ...]  # consecutive rows, as int8 or float32
+    pieces: tuple[Plain, ...]  # consecutive rows, as int8 or float32, in the layout of `_laid_out`
     zero_point: Plain | None  # None where it is known to be zero
     column_sums: Plain
 
@@ -72,12 +72,17 @@ def _exact_pieces(b: Plain) -> Sequence[Plain]:
     return np.array_split(b, count, axis=-2)
 
 
+def _laid_out(b: Plain) -> Plain:
+    """`b` as it is stored, or the other way round. A GPU's tensor cores read 8-bit matrices by columns only."""
+    return b.swapaxes(-1, -2) if current_platform() == "gpu" else b
+
+
 def prepare(b: Plain, zero_point: Plain | None, *, problem: Dense, in_floats: bool = False) -> Factor:
     """All the work that depends on the right operand alone. It takes NumPy or JAX arrays."""
     b, zero_point = _signed(b, zero_point, -1, "b")
     sums = b.sum(-2, dtype=np.int32, keepdims=True) - _ranked(zero_point, b) * b.shape[-2]
     pieces = [piece.astype(np.float32) for piece in _exact_pieces(b)] if in_floats else [b]
-    return Factor(tuple(pieces), _unless_zero(zero_point), sums)
+    return Factor(tuple(map(_laid_out, pieces)), _unless_zero(zero_point), sums)
 
 
 def _integer_product(a: Plain, b: Plain) -> Array:
@@ -90,7 +95,7 @@ def apply(x: Codes, b: Factor, epilogue: Epilogue, sizes: Array | None, problem:
     (a, zero_point), depth = _signed(*x, -2, "a"), problem.k
     rows = a.reshape(math.prod(a.shape[:-1]), depth) if b.pieces[0].ndim == 2 else a
     products, start = [], 0
-    for piece in b.pieces:
+    for piece in map(_laid_out, b.pieces):
         part = rows[..., start : start + piece.shape[-2]]
         start += piece.shape[-2]
         if piece.dtype == jnp.int8:

@@ -16,14 +16,18 @@ from jaxops._kernels.xla.attention.scores import grouped_product, masked, same_r
 Results = tuple[Array, Array | None]
 
 
+def real_keys(x: AttentionOperands, sizes: Array | None) -> Array | None:
+    """How many keys each sample has, unless all have them all."""
+    ends = [each.astype(jnp.int32) for each in (x.lengths, None if sizes is None else sizes[2]) if each is not None]
+    return functools.reduce(jnp.minimum, same_rank(*ends)) if ends else None
+
+
 def _with_one_mask(x: AttentionOperands, sizes: Array | None, problem: Attention) -> AttentionOperands:
     """The operands, with everything that hides a key in `mask`, and with zeros for the keys and values of padding."""
     keys = problem.key[-2]
     masks = [within(problem.reach, x.offset, problem.query[-2], keys, x.mask)]
     places = lax.broadcasted_iota(jnp.int32, (1, 1, keys), 2)
-    ends = [each.astype(jnp.int32) for each in (x.lengths, None if sizes is None else sizes[2]) if each is not None]
-    if ends:
-        end = functools.reduce(jnp.minimum, same_rank(*ends))
+    if (end := real_keys(x, sizes)) is not None:
         masks.append(is_real := jnp.less(*same_rank(places, end[..., None, None, None])))
         # A weight of zero hides no NaN in a value. One in a key would reach gradients, and kernels that add a mask.
         rows, key, value = same_rank(is_real.mT, x.key, x.value)
@@ -33,7 +37,7 @@ def _with_one_mask(x: AttentionOperands, sizes: Array | None, problem: Attention
     return x._replace(mask=functools.reduce(jnp.logical_and, same_rank(*present)) if present else None)
 
 
-def _zero_without_keys(result: Array, sizes: Array | None, problem: Attention) -> Array:
+def zero_without_keys(result: Array, sizes: Array | None, problem: Attention) -> Array:
     return jnp.where(sizes[2] == 0, 0, result) if sizes is not None and problem.dead_rows == "nan" else result
 
 
@@ -54,7 +58,7 @@ def _by_scores(
     if problem.dead_rows == "clear":  # on the result, which is smaller than the weights, and keeps their passes fused
         is_alive, result = same_rank(~jnp.isnan(total), result)
         result = jnp.where(is_alive, result, 0)
-    result = _zero_without_keys(result, sizes, problem).astype(problem.dtype)
+    result = zero_without_keys(result, sizes, problem).astype(problem.dtype)
     return result, None if problem.keep is None else stages[problem.keep].astype(problem.dtype)
 
 
@@ -64,15 +68,17 @@ def _exponentials(scores: Array, sink: Array | None, dead_rows: DeadRows) -> tup
     if sink is not None:
         sink = lax.broadcast_to_rank(sink.astype(scores.dtype).reshape(-1, 1, 1), scores.ndim)
         top = jnp.maximum(top, lax.stop_gradient(sink))
-    weights = jnp.exp(scores - (top if dead_rows == "nan" else jnp.where(top == -jnp.inf, 0, top)))
+    # A GPU fuses a whole softmax into one kernel, unless a select lies between a reduction and its broadcast.
+    top = top if dead_rows == "nan" else jnp.maximum(top, jnp.finfo(top.dtype).min)
+    weights = jnp.exp(scores - top)
     total = jnp.sum(weights, -1, keepdims=True)
     total = total if sink is None else total + jnp.exp(sink - top)
-    return weights, jnp.where(total == 0, 1, total)
+    return weights, jnp.maximum(total, 0.5)  # it is at least 1, unless the row sees no key
 
 
 def _has_many_keys(problem: Attention) -> bool:
-    """Whether there are more weights to divide than results."""
-    return not isinstance(keys := problem.key[-2], int) or keys > problem.value[-1]
+    """Whether there are more weights to divide than results. A GPU divides them in the softmax's own kernel."""
+    return current_platform() != "gpu" and (not isinstance(keys := problem.key[-2], int) or keys > problem.value[-1])
 
 
 def _hides_only_a_triangle(problem: Attention) -> bool:
@@ -94,7 +100,7 @@ def _by_cudnn(x: AttentionOperands, _: None, epilogue: Epilogue, sizes: Array | 
             return cudnn.apply(x.query, x.key, x.value, bias=None, scale=problem.scale, causal=problem.causal)
         x = _with_one_mask(x, sizes, problem)
         result = cudnn.apply_masked(x.query, x.key, x.value, x.mask, x.bias, problem.scale, problem.dead_rows)
-        return _zero_without_keys(result, sizes, problem)
+        return zero_without_keys(result, sizes, problem)
 
     result = ShapeDtypeStruct((*problem.query[:-1], problem.value[-1]), problem.dtype)
     return call(fused, lambda x, sizes: define(x, sizes, problem), result, x, sizes), None

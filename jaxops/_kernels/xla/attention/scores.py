@@ -5,8 +5,12 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._kernels.precision import contraction_operands
+from jaxops._core.settings import current_platform
+from jaxops._kernels.cpu.call import is_static
+from jaxops._kernels.precision import accumulator, contraction_operands
 from jaxops._kernels.problems import Reach
+
+_FEW_HEADS = 8  # for each key, which each of them reads again
 
 
 def same_rank(*arrays: Array) -> list[Array]:
@@ -23,7 +27,18 @@ def grouped_product(a: Array, b: Array) -> Array:
     return product.reshape(*product.shape[:-3], heads, rows, b.shape[-1])
 
 
+def _summed_scores(query: Array, key: Array) -> Array:
+    """The scores of one query for each head. For a matrix product, a GPU would first copy all the keys, transposed."""
+    dtype = accumulator(jnp.promote_types(query.dtype, key.dtype))
+    rows = query.reshape(*query.shape[:-3], key.shape[-3], -1, 1, query.shape[-1])
+    sums = jnp.multiply(*same_rank(rows.astype(dtype), key[..., None, :, :].astype(dtype))).sum(-1)
+    return sums.reshape(*sums.shape[:-3], query.shape[-3], 1, key.shape[-2])
+
+
 def scaled_scores(query: Array, key: Array, scale: float) -> Array:
+    (heads, queries), groups = query.shape[-3:-1], key.shape[-3]
+    if current_platform() == "gpu" and queries == 1 and is_static(*query.shape) and heads <= _FEW_HEADS * groups:
+        return _summed_scores(query, key) * scale
     if query.dtype.itemsize < 4:  # scaling the query would round it
         return grouped_product(query, key.mT) * scale
     return grouped_product(query * scale, key.mT)

@@ -14,10 +14,10 @@ def fits(problem: Conv) -> bool:
 
 
 def prepare(weights: Plain, groups: int) -> Plain:
-    """[*flipped kernel, in, out]"""
+    """The weights of the plain convolution: flipped, and with each group's inputs and outputs swapped."""
     inputs, outputs, *kernel = weights.shape
     weights = weights.reshape(groups, inputs // groups, outputs, -1)[..., ::-1]
-    return weights.transpose(3, 1, 0, 2).reshape(*kernel, inputs // groups, groups * outputs)
+    return direct.prepare(weights.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *kernel), groups)
 
 
 def apply(x: Array, weights: Array, problem: Conv) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jax import Array, lax
 
 from jaxops._core.padding import Plain
+from jaxops._core.settings import current_platform
 from jaxops._core.windows import Window
 from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import Conv
@@ -14,14 +15,18 @@ def fits(problem: Conv) -> bool:
     return True
 
 
+def _weight_axes(ndim: int) -> tuple[int, ...]:
+    """The order in which the device reads the axes of [out, in, *kernel]. XLA would make it so in every call."""
+    return (0, *range(2, ndim), 1) if current_platform() == "gpu" else (*range(2, ndim), 1, 0)
+
+
 def prepare(weights: Plain, groups: int) -> Plain:
-    """[*kernel, in, out]"""
-    return weights.transpose(*range(2, weights.ndim), 1, 0)
+    return weights.transpose(_weight_axes(weights.ndim))
 
 
 def channels_last_numbers(ndim: int) -> lax.ConvDimensionNumbers:
     activations = (0, ndim - 1, *range(1, ndim - 1))
-    return lax.ConvDimensionNumbers(activations, (ndim - 1, ndim - 2, *range(ndim - 2)), activations)
+    return lax.ConvDimensionNumbers(activations, tuple(map(_weight_axes(ndim).index, range(ndim))), activations)
 
 
 def convolve(
