@@ -47,6 +47,7 @@ build/relay.so: $(RELAY)/client.cc $(KERNELS)/call.cc $(RELAY)/channel.h $(KERNE
 	$(CXX) -std=c++20 -shared -fPIC -I$(KERNELS) -isystem $(XLA_HEADERS) $(filter %.cc,$^) -o $@
 
 # Compiles for an H100 and a TPU v5e, with neither. The compilers take about 1.5 GB, in a folder of their own.
+# MODELS lists files as benchmarks/launches.py takes them.
 accelerators: compile-for-h100 compile-for-tpu-v5e
 JAXLIB = $(shell $(BIN)/python -c "import jaxlib; print(jaxlib.__version__)")
 compile-for-h100: PACKAGES = jax-cuda12-plugin==$(JAXLIB) jax-cuda12-pjrt==$(JAXLIB) nvidia-cuda-nvcc-cu12
@@ -54,7 +55,8 @@ compile-for-tpu-v5e: PACKAGES = $(shell $(BIN)/python -c "from importlib.metadat
 	print(next(each.partition(';')[0] for each in requires('jax') if each.startswith('libtpu')))")
 compile-for-%: $(VENV)/.installed-dev
 	@if [ -d build/$*-$(JAXLIB) ] || $(BIN)/pip install -q --no-deps --target build/$*-$(JAXLIB) $(PACKAGES:%='%'); \
-	then PYTHONPATH=build/$*-$(JAXLIB) $(BIN)/python -m tests.accelerators $* $(ARGS); \
+	then export PYTHONPATH=build/$*-$(JAXLIB); \
+		$(BIN)/python -m tests.accelerators $* $(ARGS) && $(BIN)/python -m benchmarks.launches --target $* $(MODELS); \
 	else echo "Skipped $*: its compiler cannot be installed here."; fi
 
 $(BIN)/pip:

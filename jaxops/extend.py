@@ -43,7 +43,7 @@ from jaxops._core.padding import (
     with_axis,
 )
 from jaxops._core.rules import Rule, along, aware, batched, elementwise, reducing, same_shape
-from jaxops._core.settings import PRECISIONS
+from jaxops._core.settings import PRECISIONS, current_platform
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.shapes import permutation, range_length, reshaped, split_sizes, squeezed, unsqueezed
 from jaxops._core.size import (
@@ -346,4 +346,5 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "aligned_empty",
     "atomic_write",
     "core_count",
+    "current_platform",
 ]

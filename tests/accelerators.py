@@ -1,6 +1,7 @@
 """Compile the node tests for an accelerator that is not there: `python -m tests.accelerators TARGET [PATTERN]`.
 
 It takes one case for each operator and set of types, as a session's stages: exact, and then padded wherever they can be.
+For an H100, it also checks that the main operators take few launches and little memory.
 `make accelerators` installs the compilers and runs it. Nothing runs on the device, so no answer is checked.
 """
 
@@ -10,8 +11,12 @@ import re
 import sys
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
+import jax
+import numpy as np
+
+import jaxops
 import onnx_bridge
-from onnx_bridge._cli.tools import node_tests
+from onnx_bridge._cli.tools import hlo, node_tests
 from onnx_bridge._cli.tools.targets import Absent, compile_for
 from tests.harness import padded_session
 
@@ -22,6 +27,42 @@ def failures(target, model, inputs):
     device, feed = absent(target), dict(zip((value.name for value in model.graph.input), inputs, strict=False))
     sessions = (onnx_bridge.InferenceSession(model, buckets=False), padded_session(model))
     return [each.failure for session in sessions for each in compile_for(device, session, feed)[0] if each.failure]
+
+
+def gpu_forms():
+    """Functions with their operands' types, a lowering, and the most launches and temporary bytes that each may take."""
+
+    def array(*shape, dtype=np.float32):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=absent("h100").whole)
+
+    def decode(x, cache, start):
+        return jaxops.cached_attention(x, x, x, (cache, cache + 1), start)[0]
+
+    heads, weights = array(8, 12, 256, 64), (array(4096, 128, 16, dtype=np.uint8), array(4096, 128))
+    return {
+        "layer_norm": (jaxops.layer_norm, [array(4096, 768), array(768), array(768)], None, 1, 0),
+        "attention": (jaxops.attention, [heads] * 3, None, 3, 2**26),
+        "attention by Pallas": (jaxops.attention, [heads] * 3, "pallas", 3, 2**12),
+        "a cache by Pallas": (
+            decode,
+            [array(2, 1, 4, 128), array(2, 4, 512, 128), array(2, dtype=int)],
+            "pallas",
+            12,
+            2**23,
+        ),
+        "4 bits, few rows": (jaxops.block_matmul, [array(4, 4096), *weights], None, 1, 0),
+        "4 bits by Pallas": (jaxops.block_matmul, [array(64, 4096), *weights], "pallas", 3, 2**21),
+    }
+
+
+def excesses(name):
+    function, operands, lowering, launches, room = gpu_forms()[name]
+    with jaxops.use_platform("gpu"), jaxops.use_schedule(lambda workload: lowering), jax.enable_x64(True):
+        compiled = (
+            jax.jit(function, out_shardings=absent("h100").whole).lower(*operands).compile(absent("h100").options)
+        )
+    found = hlo.count(compiled.as_text()).launches, compiled.memory_analysis().temp_size_in_bytes
+    return [f"{found[0]} launches and {found[1]} temporary bytes"] * (found[0] > launches or found[1] > room)
 
 
 def main(target, pattern=""):
@@ -40,6 +81,10 @@ def main(target, pattern=""):
             failed += 1
             print(f"FAIL {case.name}: {found[0]}", flush=True)
     print(f"{target}: {len(cases) - failed} compiled, {failed} failed")
+    for name in gpu_forms() if target == "h100" else ():
+        for found in excesses(name):
+            failed += 1
+            print(f"FAIL {name}: {found}")
     return int(failed > 0 or not cases)
 
 

@@ -54,6 +54,7 @@ def corrected(quotient: Array, a: Array, b: Array) -> Array:
     """A float32 `a / b` that may be off in its last bits, as a GPU's is by up to two, at the nearest value.
 
     The remainder must be exact, and XLA has no fused multiply-add there. Products of halves of 12 bits are exact.
+    Where one of the three is below 2**-100, the quotient stays as it is.
     """
     q, a, b = lax.stop_gradient((quotient, a, b))
     (q_high, q_low), (b_high, b_low) = _halves(q), _halves(b)

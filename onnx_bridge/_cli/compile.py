@@ -14,7 +14,7 @@ from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._api.stores import MANIFEST, CompiledFolder
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, complain, say, show_table, size
-from onnx_bridge._cli.tools.targets import Absent, Report, compile_for
+from onnx_bridge._cli.tools.targets import Absent, Report, compile_for, session_for
 from onnx_bridge._graph.errors import InputError
 
 
@@ -44,7 +44,7 @@ def compile(
         if output or device:
             raise InputError("--target writes nothing and runs on no device, so it takes neither --output nor --device")
         absent, path = Absent(target), arguments.model_path(model)
-        session = InferenceSession(path, precision=precision, schedule=schedule or None, background=False)  # type: ignore[arg-type]
+        session = session_for(absent, path, precision=precision, schedule=schedule or None)
         largest = {name: max(each) for name, each in arguments.ranges(dim).items()}
         feed = arguments.make_feed(path, session._inputs, arguments.read_inputs(inputs, session._inputs), largest)
         with Steps() as steps:
@@ -78,14 +78,19 @@ def compile(
 
 def _report(target: str, reports: Sequence[Report], calls: int) -> bool:
     """Returns whether all compiled."""
-    rows = [[each.ends_with, size(each.bytes), each.branches, each.loops] for each in reports if not each.failure]
-    show_table(["stage that ends with", "memory", "branches by the host", "loops by the host"], rows, numbers_from=1)
+    headings = ["stage that ends with", "memory", "launches", "branches by the host", "loops by the host"]
+    rows = [
+        [each.ends_with, size(each.bytes), each.counts.launches, each.counts.branches, each.counts.loops]
+        for each in reports
+        if not each.failure
+    ]
+    show_table(headings, rows, numbers_from=1)
     if failed := [each for each in reports if each.failure]:
         for each in failed:
             complain("error", f"the stage that ends with {each.ends_with}: {each.failure}")
         say(f"{len(failed)} of {len(reports)} stages do not compile for {target}.")
         return False
-    trips, loops = calls + sum(each.branches for each in reports), sum(each.loops for each in reports)
+    trips, loops = calls + sum(each.counts.branches for each in reports), sum(each.counts.loops for each in reports)
     say(
         f"It compiles for {target}. Its largest stage needs {size(max((each.bytes for each in reports), default=0))}.",
         f"Round trips to the host in a run: {trips}" + (f", and one for each turn of {loops} loops." if loops else "."),

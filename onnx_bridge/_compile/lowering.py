@@ -60,6 +60,7 @@ class Draft:
     placement: Placement
     name: str
     ends_with: str
+    doubt: str | None = None  # a likely cause, should XLA refuse it
 
     def compile(self, more_options: Options | None = None) -> jax.stages.Compiled | None:
         if self.lowered is None:
@@ -76,7 +77,8 @@ class Draft:
     def refusal(self, error: Exception) -> ExecutionError:
         if self.blueprint.largest is not None and is_out_of_memory(error):
             return self.blueprint.largest.out_of_memory(error)
-        return ExecutionError(f"cannot compile the stage that ends with {self.ends_with}: {error}")
+        cause = f"{self.doubt}. XLA says: " if self.doubt else ""
+        return ExecutionError(f"cannot compile the stage that ends with {self.ends_with}: {cause}{error}")
 
 
 @dataclasses.dataclass
@@ -272,6 +274,7 @@ class _Tracer:
         draft = Draft(
             self._blueprint(), weights, self._constants, None, None, placement, name, str(plan.nodes[-1].origin)
         )
+        draft.doubt = self.state.doubt
         if not traced.out_avals:
             return draft
         # After a failed assumption the stage runs again, so it must leave its inputs whole.

@@ -26,7 +26,7 @@ from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.registry import Attributes
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import Float6Array, HostArray
-from onnx_bridge._tracing import layouts, pending, trace
+from onnx_bridge._tracing import device_types, layouts, pending, trace
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import SizeArray, Transposed, size_array
@@ -57,6 +57,8 @@ def evaluate(nodes: Sequence[Node], values: Values, outputs: Collection[str] | N
                 if node.outputs[0] not in waiting:
                     results = pending.computed(results)
             store_results(node, results, values)
+            doubt = device_types.doubt(node, (inputs, results))
+            state.doubt = state.doubt or doubt
         except NeedsExact as error:
             _explain_exact(error, node)
             raise

@@ -75,6 +75,7 @@ class Trace(SizeTrace):
         self._reports: list[faults.Report] = []  # those that `_fault` does not yet include
         self.sources: dict[int, Node] = {}  # the node at which each traced root stayed on the device
         self.padded_at: list[tuple[Node, Size, int]] = []
+        self.doubt: str | None = None  # about the first node with a type that the device has only in part
         self._draws = 0
         self.trips = 1  # how often the node being traced will run, through all the loops around it
 

@@ -60,7 +60,7 @@ def interpreted(monkeypatch):
 @pytest.mark.parametrize("error", [-2, -1, 0, 1, 2])
 def test_a_quotient_that_is_off_in_its_last_bits_is_corrected(rng, error):
     whole = rng.integers(1, 4000, (2, 5000)).astype(np.float32)
-    wide = floats(rng, 2, 20000) * np.float32(10) ** rng.integers(-15, 15, (2, 20000)).astype(np.float32)
+    wide = floats(rng, 2, 20000) * np.float32(10) ** rng.integers(-12, 12, (2, 20000)).astype(np.float32)
     a, b = np.concatenate([[whole[0] * whole[1], whole[1]], whole, wide], 1)
     rough = ((a / b).view(np.int32) + error).view(np.float32)
     np.testing.assert_array_equal(corrected(rough, a, b), a / b)

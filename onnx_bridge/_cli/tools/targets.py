@@ -2,20 +2,23 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Unpack
 
 import jax
 from jax.experimental.topologies import get_topology_desc
 
+import jaxops
 from onnx_bridge._api.session import InferenceSession
+from onnx_bridge._cli.tools import hlo
+from onnx_bridge._cli.tools.options import Options
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.lowering import Request, lower
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._graph.errors import BridgeError, InputError, UnsupportedError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._loading.files import ModelSource
 from onnx_bridge._serve.program import main_program
 
 # NVIDIA's published figures for the H100 SXM, as the text form of XLA's GpuTargetConfigProto.
@@ -59,7 +62,7 @@ def _tpu_v5e() -> jax.Device:
 class Target:
     describe: Callable[[], jax.Device]
     extra: str  # of this package, which brings the compiler
-    options: dict[str, str | bool]
+    options: dict[str, int | str | bool]
 
 
 TARGETS = {
@@ -94,8 +97,13 @@ class Report:
     ends_with: str
     failure: str | None = None
     bytes: int = 0
-    branches: int = 0  # conditions that the host must read, each once in a call...
-    loops: int = 0  # ...or once in each turn
+    counts: hlo.Counts = dataclasses.field(default_factory=hlo.Counts)
+
+
+def session_for(target: Absent, model: ModelSource, **options: Unpack[Options]) -> InferenceSession:
+    """A session on the CPU, whose graph is optimised as it would be for `target`."""
+    with jaxops.use_platform(target.device.platform):
+        return InferenceSession(model, background=False, **options)
 
 
 def compile_for(target: Absent, session: InferenceSession, feed: Mapping[str, Value]) -> tuple[list[Report], int]:
@@ -117,17 +125,15 @@ def compile_for(target: Absent, session: InferenceSession, feed: Mapping[str, Va
 def _report(request: Request, environment: Environment, target: Absent) -> Report | None:
     last = str(request.plan.nodes[-1].origin)
     try:
-        lowered = lower(request.plan, environment, request.arguments, request.capacities, request.fit).lowered
-        if lowered is None:
-            return None
-        with jax.enable_x64(True):
-            compiled = lowered.compile(target.options)
-    except (BridgeError, jax.errors.JaxRuntimeError) as error:
-        return Report(last, " ".join(str(error).split())[:400])
-    needs: Any = compiled.memory_analysis()
+        draft = lower(request.plan, environment, request.arguments, request.capacities, request.fit)
+        draft.options = dict(target.options)
+        compiled = draft.compile()
+    except BridgeError as error:
+        reason = str(error).removeprefix(f"cannot compile the stage that ends with {last}: ")
+        return Report(last, " ".join(reason.split())[:400])
+    if compiled is None or (needs := compiled.memory_analysis()) is None:
+        return None
     total = needs.argument_size_in_bytes + needs.temp_size_in_bytes + needs.output_size_in_bytes
-    # A TPU branches by itself. On a GPU the host decides, unless a loop's length is known.
-    lines = (compiled.as_text() or "").splitlines() if target.device.platform == "gpu" else []
-    branches = sum(bool(re.search(r"[\])}] conditional\(", line)) for line in lines)
-    loops = sum(bool(re.search(r"[\])}] while\(", line)) and "known_trip_count" not in line for line in lines)
-    return Report(last, None, total - needs.alias_size_in_bytes, branches, loops)
+    # A TPU runs a whole program by itself, branches and loops included.
+    counts = hlo.Counts(launches=1) if target.device.platform == "tpu" else hlo.count(compiled.as_text() or "")
+    return Report(last, None, total - needs.alias_size_in_bytes, counts)
