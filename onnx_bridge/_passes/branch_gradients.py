@@ -6,6 +6,7 @@ that enters such a branch gets a gradient only where the branch is chosen. No re
 
 from collections import Counter
 
+from jaxops.extend import same_shape
 from onnx_bridge._graph.nodes import Builder, Graph, Model, Node
 from onnx_bridge._tracing import layouts
 
@@ -39,7 +40,7 @@ def _branch(result: str, producers: dict[str, Node], uses: Counter[str]) -> list
         node = producers.get(name)
         if node is not None and seen[name] == uses[name] and _is_pointwise(node):
             found.append(node)
-            pending += filter(None, node.inputs)
+            pending += filter(None, _broadcast_inputs(node))
     return found[::-1]
 
 
@@ -49,13 +50,18 @@ def _is_pointwise(node: Node) -> bool:
     return node.op.layout is layouts.elementwise and node.op.differentiable and len(node.outputs) == 1
 
 
+def _broadcast_inputs(node: Node) -> list[str]:
+    """A guard gives a value the condition's shape, which a parameter such as a bound of Clip cannot have."""
+    return node.inputs[:1] if node.op.padding is same_shape else node.inputs
+
+
 def _guard(model: Model, graph: Graph, where: Node, branch: list[Node], *, chosen: bool) -> list[Node]:
     """Move `branch` next to `where`, so that the condition comes first, and guard its inputs. Returns the guards."""
     builder = Builder(model, where.origin)
     names = {node.outputs[0]: node.outputs[0] for node in branch}
     for node in branch:
-        for at, name in enumerate(node.inputs):
-            if name and not (at and node.kind == "Clip"):  # its bounds must stay scalars
+        for at, name in enumerate(_broadcast_inputs(node)):
+            if name:
                 if name not in names:
                     names[name] = builder.add("jaxops::GradientWhere", where.inputs[0], name, chosen=chosen)
                 node.inputs[at] = names[name]

@@ -65,3 +65,25 @@ def test_shape_arithmetic_stays_on_the_host():
         y = Reshape(x, shape)
     }"""
     assert_same(gradients(text, x=[1, 2, 3, 4])["x"], np.ones(4, np.float32))
+
+
+def test_a_computed_bound_stays_a_scalar():
+    text = """g (float[3] x, float w) => (y) <float zero = {0}> {
+        low = Sqrt(w)
+        log = Log(x)
+        clipped = Clip(log, low)
+        positive = Greater(x, zero)
+        y = Where(positive, clipped, zero)
+    }"""
+    gradient = gradients(text, x=[0, 1, 100], w=4)
+    assert_same([gradient["x"], gradient["w"]], [np.float32([0, 0, 0.01]), np.float32(0.25)])
+
+
+def test_a_slope_that_is_learned_meets_a_constant_input():
+    text = """g (float[2, 1] x, float[1] w) => (y) <float zero = {0}, float[3] c = {-1, 2, -3}> {
+        slope = Sqrt(w)
+        leaky = PRelu(c, slope)
+        positive = Greater(x, zero)
+        y = Where(positive, leaky, zero)
+    }"""
+    assert_same(gradients(text, x=[[1], [-1]], w=[4])["w"], np.float32([-1]))
