@@ -86,7 +86,7 @@ assert {name: jax.config.values[name] for name in before} == before
         ("digits/read.py", r"reads 2 +reads 7 +reads 1 +reads 8 +reads 4 +reads 5"),
         ("operators.py", r"kept boxes: \[0, 2\]"),
         ("detections.py", r"found \['cat'\].* 0\.9\d\n(.*\n)*found \['bird', 'cat', 'dog'\]"),
-        ("fine_tune.py", r"before: [1-7]\d% correct\n.*after: (9[5-9]|100)% correct\n.*e-0[4-9]"),
+        ("fine_tune.py", r"before: [1-7]\d% correct\n.*after: (9[5-9]|100)% correct\n.*(e-0[4-9]|0\.0e\+00)"),
         ("lora.py", r"query.weight, attention.value.weight\n(.*\n)*.*before: [3-6]\d% correct\n.*after: (9\d|100)%"),
         ("saliency.py", r"drops noise:\n(.*\n)*.*@"),
         ("sharded_inference.py", r"Read:  3141592653 on \d+ devices"),

@@ -1,8 +1,10 @@
 """Reductions, and the positions of extremes. Half precision is summed in float32, and NaN always propagates."""
 
+import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +14,7 @@ from jaxops._core.arithmetic import exact_divide
 from jaxops._core.axes import chosen_axes, normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, fill, holds, mapped, on_device, padded, positions, raw, valid
+from jaxops._core.padding import as_tensor, fill, holds, mapped, on_device, padded, positions, raw
 from jaxops._core.rules import Axis, aware, reducing
 from jaxops._core.shapes import reduced
 from jaxops._ops.casting import is_float, widened
@@ -42,11 +44,34 @@ def extremum(x: Array, axes: tuple[int, ...], *, largest: bool) -> Array:
     if 0 in x.shape:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return jnp.full(shape, extreme_value(x.dtype, largest=not largest))
-    result = (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
     if not is_float(x.dtype):
-        return result
+        return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
     # The CPU's vector kernels, which XLA picks for large arrays, skip NaN.
-    return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=True), jnp.nan, result)
+    return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=True), jnp.nan, _float_extremum(x, axes, largest))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _float_extremum(x: Array, axes: tuple[int, ...], largest: bool) -> Array:
+    return (jnp.max if largest else jnp.min)(x, axes, keepdims=True)
+
+
+@_float_extremum.defjvp
+def _float_extremum_jvp(
+    axes: tuple[int, ...], largest: bool, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    """Ties share the gradient, as in JAX's rule. That one gives NaN where no element equals the result.
+
+    It happens when XLA computes `x` twice, and fuses a multiplication with an addition in one copy only.
+    """
+    (x,), result = primals, _float_extremum(primals[0], axes, largest)
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    moved = jnp.moveaxis(x, axes, last)
+    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes))
+    first = (jnp.argmax if largest else jnp.argmin)(rows, -1, keepdims=True)
+    is_first = jnp.moveaxis((positions(rows.shape[-1], -1, rows.ndim) == first).reshape(moved.shape), last, axes)
+    hits = is_first | (x == result)
+    total = jnp.sum(jnp.where(hits, tangents[0], 0), axes, keepdims=True)
+    return result, total / jnp.sum(hits, axes, total.dtype, keepdims=True)
 
 
 def _unless_kept(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -180,10 +205,8 @@ def _extreme_index(x: Tensor, axis: int | None, keepdims: bool, last: bool, *, l
     if not holds(x.shape[axis] != 0):
         raise ValueError(f"axis {axis} is empty, so it has no {'largest' if largest else 'smallest'} element")
     data = fill(x, extreme_value(x.dtype, largest=not largest), [axis])
-    if last:
-        found = ((data == extremum(data, (axis,), largest=largest)) | jnp.isnan(data)) & valid(x, [axis])
-        index = jnp.max(jnp.where(found, positions(data.shape[axis], axis, x.ndim), 0), axis)
-    else:
-        index = (lax.argmax if largest else lax.argmin)(data, axis, jnp.int32)
+    index = (lax.argmax if largest else lax.argmin)(jnp.flip(data, axis) if last else data, axis, jnp.int32)
+    if last:  # the padding wins only where it ties with every real element
+        index = jnp.minimum(data.shape[axis] - 1 - index, on_device(x.shape[axis]) - 1)
     index = jnp.expand_dims(index, axis) if keepdims else index
     return padded(index.astype(int), reduced(x.shape, [axis], keepdims))

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxops
 import onnx_bridge
 from tests.bridge.side_by_side import every_axis, side_by_side
 from tests.harness import (
@@ -126,3 +127,13 @@ def test_gradients_at_the_origin_and_under_a_mask():
     fn, params = onnx_bridge.to_jax(model)
     gradient = jax.jit(jax.grad(lambda feed: sum(y[-1] for y in fn(params, feed).values())))(feed)
     assert_same([gradient["zero"], gradient["masked"]], [np.zeros(3, np.float32), np.float32([0, 1, 1, 0])])
+
+
+def test_ties_share_the_gradient_of_an_extreme():
+    x = np.float32([[[1, 5], [5, 2]], [[0, 3], [0, 0]]]).swapaxes(0, 1)
+    for reduce, expected in (
+        (jaxops.reduce_max, [0, 1 / 2, 1 / 2, 0, 0, 1, 0, 0]),
+        (jaxops.reduce_min, [1, 0, 0, 0, 1 / 3, 0, 1 / 3, 1 / 3]),
+    ):
+        gradient = jax.grad(lambda x, reduce=reduce: reduce(x, (2, 0)).sum())(x)
+        np.testing.assert_allclose(gradient.swapaxes(0, 1).ravel(), expected, rtol=1e-6)
