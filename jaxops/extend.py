@@ -66,7 +66,7 @@ from jaxops._core.slices import clamped_range, pieces, slice_bounds, window
 from jaxops._core.sliding import Pads
 from jaxops._core.windows import PerAxis, Window
 from jaxops._kernels.cpu import library as cpu_library
-from jaxops._kernels.cpu.conv import Depthwise, can_fuse
+from jaxops._kernels.cpu.conv import Depthwise, can_fuse, suits_planes
 from jaxops._kernels.cpu.dense import half_type
 from jaxops._kernels.cpu.images import MOST_SIZES
 from jaxops._kernels.cpu.indexing import index_range
@@ -285,6 +285,7 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "Matrices",
     "SlotFormat",
     "can_fuse",
+    "suits_planes",
     "can_pack_recurrent",
     "check_bias",
     "deform",

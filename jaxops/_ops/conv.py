@@ -16,6 +16,7 @@ from jaxops._core.padding import as_tensor, padded, raw
 from jaxops._core.rules import aware
 from jaxops._core.sliding import Pads
 from jaxops._core.windows import PerAxis
+from jaxops._kernels.cpu.conv import apply_to_planes, suits_planes
 from jaxops._kernels.cpu.layout import move_channels
 from jaxops._kernels.epilogue import with_bias
 from jaxops._kernels.interface import Kernel
@@ -163,6 +164,9 @@ def _convolve(
     problem: Conv,
     moves: bool,
 ) -> Array:
+    is_depthwise = moves and zero_points is None and kernel.name == "depthwise" and x.dtype == problem.dtype
+    if is_depthwise and suits_planes(x.shape, x.dtype, problem.groups, len(w), problem.window.strides[-1]):
+        return apply_to_planes(x, w, None if bias is None else jnp.asarray(bias), problem)
     x = (move_channels(x, last=True) if moves else x).astype(problem.dtype)
     if zero_points is None:
         epilogue = with_bias(None if bias is None else jnp.asarray(bias))

@@ -5,6 +5,7 @@ from typing import cast
 import numpy as np
 from jax import Array
 
+import jaxops
 from jaxops.extend import (
     Codes,
     ConvPlan,
@@ -20,10 +21,11 @@ from jaxops.extend import (
     plan_conv_transpose,
     raw,
     resolved,
+    suits_planes,
     with_bias,
 )
-from onnx_bridge._graph.inputs import Tensor, Weight
-from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.inputs import Tensor, Value, Weight
+from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
 from onnx_bridge._ops._elementwise import same_type
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
 from onnx_bridge._ops.structure import expand
@@ -75,7 +77,17 @@ def _float_layer(plan: ConvPlan, x: Tensor | Pending, w: Weight, bias: Tensor | 
     return layer(plan, x, trace.prepare(plan.kernel.prepare, w, problem=plan.problem.of_weights), with_bias(raw(bias)))
 
 
-@op("Conv", takes_pending=True, layout=CHANNELS_LAST, heavy=True)
+def _unless_planes(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
+    """A depthwise layer starts no channels-last region where it can do without. The next layer will, if it must."""
+    x, w = inputs[:2]
+    stride, groups = (attributes.get("strides") or [1])[-1], attributes.get("group", 1)
+    is_planar = (
+        isinstance(x, Array) and w.ndim == x.ndim > 2 and suits_planes(x.shape, x.dtype, groups, w.shape[0], stride)
+    )
+    return None if is_planar else CHANNELS_LAST(inputs, attributes)
+
+
+@op("Conv", takes_pending=True, layout=_unless_planes, heavy=True)
 def conv(
     x: Tensor | Pending,
     w: Weight,
@@ -90,6 +102,10 @@ def conv(
     channels_last: bool = False,
 ) -> Operand:
     options = window_options(auto_pad, pads, strides, dilations)
+    if not channels_last and isinstance(x, Array) and x.ndim > 2:
+        same_type(x, w, bias)
+        check_kernel_shape(kernel_shape, w.shape)
+        return jaxops.conv(x, trace.to_device(w), raw(bias), groups=group, **options)
     plan = plan_conv(images_of(x), w, groups=group, constant=isinstance(w, np.ndarray), **options)
     return _float_layer(plan, x, w, bias, kernel_shape)
 

@@ -217,6 +217,16 @@ def depthwise(rng):
     return conv(rng, "depthwise", depthwise=True)
 
 
+def planes(rng):
+    channels, rank = pick(rng, [1, 3, 8]), pick(rng, [1, 2])
+    x = floats(rng, 2, channels, *(pick(rng, [9, 70]), pick(rng, [48, 65, 129, 700]))[-rank:], special=True)
+    options = {"strides": (pick(rng, [1, 2]), 1)[-rank:], "dilations": pick(rng, [1, 2]), "groups": channels}
+    function = functools.partial(jaxops.conv, pads=tuple(rng.integers(0, 4, 2 * rank).tolist()), **options)
+    return Case(
+        function, (x, floats(rng, channels, 1, *rng.integers(1, 6, rank)), pick(rng, [None, floats(rng, channels)]))
+    )
+
+
 def winograd(rng):
     return conv(rng, pick(rng, ["winograd", "winograd2"]), window=Window.checked((3, 3), pads=rng.integers(0, 3, 4)))
 
@@ -613,6 +623,7 @@ OTHERS = (
     transposed_conv,
     depthwise,
     winograd,
+    planes,
     subpixel_conv,
     group_normalization,
     resizing,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxops._kernels.cpu import dense, images, library, panels
 from jaxops._kernels.cpu.call import call, ffi, is_static
 from jaxops._kernels.cpu.layout import swap_last
 from jaxops._kernels.cpu.panels import Arithmetic, Form
-from jaxops._kernels.epilogue import Epilogue, finish, reads_tensors, result_type
+from jaxops._kernels.epilogue import Epilogue, finish, reads_tensors, result_type, with_bias
 from jaxops._kernels.interface import Kernel, best
 from jaxops._kernels.problems import MOST_TAPS, Conv
 from jaxops._kernels.xla import conv as xla
@@ -24,6 +24,7 @@ from jaxops._kernels.xla.conv import subpixel
 from jaxops._kernels.xla.sizes import cleared
 
 _FEW_CHANNELS = 16  # with fewer, a tap is too short a run for the inner loop
+_WIDE = 48  # places in a row; narrower ones leave too many lanes idle
 _FEWEST_TILES = 24
 _FUSED_BYTES = 2**19  # a smaller depthwise result stays in the cache anyway
 
@@ -292,6 +293,33 @@ def _apply_depthwise(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array
         return xla.define(x, from_taps(weights, problem), epilogue, sizes, problem)
 
     return call(native, definition, result, x, prepared, epilogue, sizes)
+
+
+def suits_planes(shape: Sequence[Any], dtype: np.dtype, groups: int, outputs: Any, stride: int) -> bool:
+    """Whether a layer with the channels first is depthwise, and is better computed as it lies."""
+    is_wide = len(shape) in (3, 4) and is_static(*shape) and shape[-1] >= _WIDE and stride == 1
+    return is_wide and shape[1] == groups == outputs and dtype == np.float32 and library.is_usable()
+
+
+def apply_to_planes(x: Array, weights: Array, bias: Array | None, problem: Conv) -> Array:
+    """A depthwise layer whose input and result have the channels first."""
+    batch, *size, channels = problem.result_shape
+    result = ShapeDtypeStruct((batch, channels, *size), np.float32)
+
+    def native(x: Array, weights: Array, bias: Array | None) -> Array:
+        planes = dense.rounded(x, problem.dtype).reshape(-1, *x.shape[2:], 1)
+        operands = {
+            "input": images.as_image(planes),
+            "weights": dense.rounded(weights, problem.dtype).reshape(channels, -1),
+        }
+        stored = ShapeDtypeStruct(images.image_shape((len(planes), *size, 1)), np.float32)
+        window = images.window_numbers(problem.window)
+        return ffi("convolve_planes", stored, operands | {"bias": bias}, window=window).reshape(result.shape)
+
+    def definition(x: Array, weights: Array, bias: Array | None) -> Array:
+        return jnp.moveaxis(xla.define(jnp.moveaxis(x, 1, -1), weights, with_bias(bias), None, problem), -1, 1)
+
+    return call(native, definition, result, x, weights.astype(x.dtype), None if bias is None else bias.astype(x.dtype))
 
 
 def _apply_subpixel(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:

@@ -22,7 +22,7 @@ from jaxops._kernels.xla import dense as xla
 
 FLOATS = (np.float32, np.float16, jnp.bfloat16)
 _SMALLEST = 2**12  # multiplications; XLA fuses a smaller product with its neighbours
-_LARGE_WEIGHT = 2**17  # elements
+_LARGE_WEIGHT = 2**16  # elements
 
 
 def rounded(x: Any, dtype: np.dtype) -> Any:

@@ -17,7 +17,7 @@ struct Plan {
   int64_t block_taps, block_channels;  // of the depth, so that the weights in use stay in the cache
   int64_t rows, row_blocks;
   int64_t panels, panel_ranges;
-  bool splits_depth;
+  bool is_thin, splits_depth;
 
   Plan(const Call& call, const Layer& layer, const Weights& weights, const Epilogue& epilogue) {
     const int64_t depth = layer.segments * layer.words, cache = cache_bytes(), places = layer.places;
@@ -34,9 +34,12 @@ struct Plan {
         has_few_rows ||
         (weights.is_staged() && !weights.keeps_taps_together() && !layer.on_matrix_unit && places < 4 * kManyRows) ||
         (places <= 8 && weights.is_staged());
-    const int64_t limit = (!is_small ? cache / 8 : places < kManyRows ? 16 << 10 : 24 << 10) / (4 * weights.width);
+    const int64_t small = (!weights.is_staged() ? 32 : places < kManyRows ? 16 : 24) << 10;
+    const int64_t limit = (is_small ? small : cache / 8) / (4 * weights.width);
     block_taps = layer.segments, block_channels = layer.words;
-    if ((splits_depth = depth > limit)) {
+    is_thin = places <= Weights::kThinRows && layer.arithmetic == Arithmetic::kFloats && layer.segments == 1 &&
+              weights.is_packed();
+    if ((splits_depth = depth > limit && !is_thin)) {
       if (!weights.keeps_taps_together())
         block_taps = evenly(layer.segments, std::max<int64_t>(limit / layer.words, 1));
       block_channels =
@@ -82,7 +85,9 @@ class Worker {
         panel_sums_(round_up(plan.splits_depth ? plan.rows : std::min(plan.rows, 2 * kStrip), MatrixUnit::kRows) *
                     weights.width),
         sums_(panel_sums_ * (plan.splits_depth ? plan.panels : 1)),
-        panel_(weights.is_staged() ? round_up(plan.block_taps * plan.block_channels, 16) * weights.width : 0) {
+        panel_(weights.is_staged() && !plan.is_thin
+                   ? round_up(plan.block_taps * plan.block_channels, 16) * weights.width
+                   : 0) {
     if (layer.on_matrix_unit && layer.places >= 8) unit_.emplace();
   }
 
@@ -130,6 +135,10 @@ class Worker {
     const int64_t column = block.part % layer_.groups * layer_.columns + block.panel * width;
     const int64_t columns = std::min(width, layer_.columns - block.panel * width);
     const int vectors = int(divide_up(columns, kLanes));
+    if (plan_.is_thin) {
+      weights_.multiply_thin(block, patches_.table, rows, sums);
+      return epilogue_.finish({sums, width, rows, patches_.offsets, column, columns});
+    }
     Product product{
         .rows = patches_.table + block.tap * patches_.table_stride,
         .depth = block.channels,

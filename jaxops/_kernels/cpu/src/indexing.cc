@@ -104,7 +104,13 @@ void sum_picks(const Call& call) {
         auto* const own = given + outer * inner + start;
         pick_run<wraps>(items + outer * size * inner + start, size, inner, own, count, kNaN, &picked[0]);
         double total = 0, weight_total = 0;
-        for (int64_t at = 0; at < count; ++at) {
+        int64_t at = 0;
+        if (!weights && ignored.empty()) {
+          Floats lanes{};
+          for (; at + kLanes <= count; at += kLanes) lanes += load(picked + at);
+          total = lane_sum(lanes), weight_total = double(at);
+        }
+        for (; at < count; ++at) {
           if (!ignored.empty() && own[at] == ignored[0]) continue;
           const uint64_t row = position<wraps>(own[at], size);
           const float weight = !weights ? 1 : row < uint64_t(size) ? weights[row] : kNaN;

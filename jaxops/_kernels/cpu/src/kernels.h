@@ -29,7 +29,7 @@
   X(true_positions) \
   X(value_range) \
   X(walk_forest) \
-  X(winograd) X(blend_rows) X(normalize_groups) X(winograd_line)
+  X(winograd) X(convolve_planes) X(blend_rows) X(normalize_groups) X(winograd_line)
 // clang-format on
 
 #define DECLARE(name) void name(const Call& call);

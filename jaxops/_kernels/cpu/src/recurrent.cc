@@ -49,14 +49,16 @@ void recurrent(const Call& call) {
           }
         }
         for (int64_t gate = 0; gate < gates; ++gate) {
-          const Weights::Block next{(gate + 1) % gates, (panel + (gate + 1) / gates) % weights.panels, 0, 1, 0, size};
+          if (rows && batch <= Weights::kThinRows) {
+            weights.multiply_thin({gate, panel, 0, 1, 0, size}, table, rows, sums + gate * kRows * width);
+            continue;
+          }
           Product product{.rows = table,
                           .depth = size,
                           .weights = weights.fetch({gate, panel, 0, 1, 0, size}, nullptr),
                           .weight_step = 4 * width,
                           .sums = sums + gate * kRows * width,
-                          .sums_stride = width,
-                          .ahead = weights.ahead(next, rows, size)};
+                          .sums_stride = width};
           multiply(Arithmetic::kFloats, product, rows, int(divide_up(columns, kLanes)));
         }
         for (int64_t row = 0; row < rows; ++row) {

@@ -8,9 +8,8 @@ Weights::Weights(const Call& call, int64_t parts, int64_t taps, int64_t channels
       columns_(columns),
       item_bytes_(array_.item_bytes()) {
   constexpr int64_t kAny = Array::kAny;
-  const bool is_packed = form_ == Form::kPanels || form_ == Form::kBlocks;
-  width = is_packed ? array_.shaped({kAny, kAny, kAny, kAny})[3]
-                    : std::min<int64_t>(round_up(columns, kLanes), kPanelWidth);
+  width = is_packed() || form_ == Form::kBlocks ? array_.shaped({kAny, kAny, kAny, kAny})[3]
+                                                : std::min<int64_t>(round_up(columns, kLanes), kPanelWidth);
   require(width > 0 && width <= kPanelWidth && width % kLanes == 0, "the weights were packed for other instructions");
   panels = divide_up(columns, width);
   switch (form_) {

@@ -32,6 +32,11 @@ class Weights {
   // The block as [depth, width] words.
   const char* fetch(const Block& block, float* scratch) const;
 
+  // For up to kThinRows rows of floats, and a block of one tap of packed floats. The sums are [count, width].
+  static constexpr int kThinRows = 4;
+  bool is_packed() const { return form_ == Form::kPanels; }
+  void multiply_thin(const Block& block, const char* const* rows, int64_t count, float* sums) const;
+
   // How to prefetch `block` during a product of `rows` and `depth`.
   Ahead ahead(const Block& block, int64_t rows, int64_t depth) const;
 
