@@ -105,7 +105,7 @@ def conv(
     if not channels_last and isinstance(x, Array) and x.ndim > 2:
         same_type(x, w, bias)
         check_kernel_shape(kernel_shape, w.shape)
-        return jaxops.conv(x, trace.to_device(w), raw(bias), groups=group, **options)
+        return jaxops.conv(x, raw(trace.to_device(w)), raw(bias), groups=group, **options)
     plan = plan_conv(images_of(x), w, groups=group, constant=isinstance(w, np.ndarray), **options)
     return _float_layer(plan, x, w, bias, kernel_shape)
 

@@ -25,7 +25,6 @@ from jaxops._kernels.xla.sizes import cleared
 
 _FEW_CHANNELS = 16  # with fewer, a tap is too short a run for the inner loop
 _WIDE = 48  # places in a row; narrower ones leave too many lanes idle
-_FEWEST_TILES = 24
 _FUSED_BYTES = 2**19  # a smaller depthwise result stays in the cache anyway
 
 
@@ -259,7 +258,8 @@ def has_tiles(problem: Conv, tile: int) -> bool:
         tiles = (problem.result_shape[-2] - problem.window.spans[-1]) // tile
     else:
         tiles = problem.batch * math.prod(-(-size // tile) for size in problem.result_shape[1:-1])
-    return min(problem.in_channels, problem.out_channels) >= _FEW_CHANNELS and tiles >= _FEWEST_TILES
+    fewest = 24 if library.current().lanes > 8 else 16  # wide vectors are bound sooner by reading the weights
+    return min(problem.in_channels, problem.out_channels) >= _FEW_CHANNELS and tiles >= fewest
 
 
 def _winograd(name: str, tile: int) -> Kernel[Conv]:
