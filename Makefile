@@ -15,7 +15,7 @@ else
 endif
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # The sanitizers' build has the compiler's warnings as errors.
 lint: build/sanitize
@@ -28,7 +28,7 @@ lint: build/sanitize
 # The kernels' tests on another build of them: AddressSanitizer with UBSan, ThreadSanitizer, and Arm in an emulator.
 # `make neon` needs Debian's g++-aarch64-linux-gnu and qemu-user.
 sanitize races neon: %: build/%
-	JAXOPS_KERNEL_FOLDER=$(CURDIR)/$< $(BIN)/python -m pytest -q -n auto --capture=sys -m relayed tests/kernels $(ARGS)
+	JAXOPS_KERNEL_FOLDER=$(CURDIR)/$< $(BIN)/python -m pytest -q -n auto --dist worksteal --capture=sys -m relayed tests/kernels $(ARGS)
 
 build/sanitize: OPTIONS = -DJAXOPS_SANITIZE=address,undefined
 build/races: OPTIONS = -DJAXOPS_SANITIZE=thread

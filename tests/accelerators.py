@@ -38,9 +38,11 @@ def gpu_forms():
     def decode(x, cache, start):
         return jaxops.cached_attention(x, x, x, (cache, cache + 1), start)[0]
 
+    upsample = functools.partial(jaxops.conv_transpose, strides=2, pads=1, channels_last=True)
     heads, weights = array(8, 12, 256, 64), (array(4096, 128, 16, dtype=np.uint8), array(4096, 128))
     return {
         "layer_norm": (jaxops.layer_norm, [array(4096, 768), array(768), array(768)], None, 1, 0),
+        "conv_transpose": (upsample, [array(1, 32, 32, 64), array(64, 32, 4, 4)], None, 2, 2**18),
         "attention": (jaxops.attention, [heads] * 3, None, 3, 2**26),
         "attention by Pallas": (jaxops.attention, [heads] * 3, "pallas", 3, 2**12),
         "a cache by Pallas": (
