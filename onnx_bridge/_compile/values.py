@@ -101,7 +101,9 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> HostArray:
     """The array that a value is padded into. No answer depends on what it holds."""
     if math.prod(shape) < _WORTH_ALIGNING:
         return np.zeros(shape, dtype)
-    (result := aligned_empty(shape, dtype)).view(np.uint8).fill(0)
+    result = aligned_empty(shape, dtype)
+    if dtype.kind not in "fiu":  # XLA takes it that a boolean, or a type of fewer bits, has no other bit set
+        result.view(np.uint8).fill(0)
     return result
 
 

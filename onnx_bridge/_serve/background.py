@@ -17,6 +17,7 @@ _PATIENCE = 0.1
 _one_at_a_time = threading.Lock()
 _running: set["Job"] = set()
 _last_end: list[float] = []
+_exiting = threading.Event()
 
 
 class Cancelled(Exception):
@@ -34,9 +35,10 @@ class Job:
         self._rested = 0.0
         self.thread = threading.Thread(target=self._run, args=(work, what), name="onnx_bridge background", daemon=True)
         _running.add(self)
-        try:
-            self.thread.start()
-        except RuntimeError:  # Python is shutting down, or the process may have no more threads
+        with contextlib.suppress(RuntimeError):  # the process may have no more threads
+            if not _exiting.is_set():  # a job can start another, and nothing would wait for that one
+                self.thread.start()
+        if self.thread.ident is None:
             _running.discard(self)
             self.cancelled = True
 
@@ -84,6 +86,7 @@ def wait() -> None:
 
 @atexit.register
 def _end() -> None:
+    _exiting.set()
     jobs = list(_running)
     for job in jobs:
         job.cancelled = True

@@ -45,9 +45,9 @@ class Program:
             reads = {*plan.inputs, *plan.host_inputs} if isinstance(plan, StagePlan) else set(plan.node.reads)
             schedule.append((step, frozenset(reads - later)))
             later |= reads
-        for step, following in itertools.pairwise([*steps, None]):
-            if isinstance(step, Stage):
-                step.successor = following if isinstance(following, Stage) else None
+        for each, following in itertools.pairwise([*steps, None]):
+            if isinstance(each, Stage):
+                each.successor = following if isinstance(following, Stage) else None
         self.steps = steps
         self._schedule: _Schedule = schedule[::-1]
 

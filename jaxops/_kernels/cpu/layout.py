@@ -13,7 +13,8 @@ from jaxops._kernels.cpu.call import call, ffi, is_static
 _WORTHWHILE = 2**14  # elements; a smaller transpose is better fused with its neighbours
 _LARGE = 2**17  # the same for joining
 _SHORTEST_RUN = 8
-_MOVED_TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.int64)
+# Any bits are a value of these types, which is not so for booleans. So their padding can be left unwritten.
+_MOVED_TYPES = (np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.int64)
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
