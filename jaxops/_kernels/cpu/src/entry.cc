@@ -13,13 +13,14 @@
 namespace {
 
 // XLA gets its large buffers fresh from the system for each run, and huge pages make them far cheaper to touch.
+// The hint covers whole huge pages, since a result is mostly a slice of one such buffer.
 void ask_for_huge_pages([[maybe_unused]] const Array& result) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kPage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(result.bytes),
                   bytes = uintptr_t(result.size() * result.item_bytes());
-  const uintptr_t first = (start + kPage - 1) & -kPage, last = (start + bytes) & -kPage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  const uintptr_t first = start & -kPage, last = (start + bytes + kPage - 1) & -kPage;
+  if (bytes >= kPage / 4) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 
