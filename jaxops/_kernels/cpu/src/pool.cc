@@ -17,6 +17,10 @@
 #include <utility>
 #include <vector>
 
+#ifdef __linux__
+#include <sched.h>
+#include <sys/syscall.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -57,6 +61,54 @@ bool soon(const Condition& condition) {
   return condition();
 }
 
+// Which worker spins on which core. XLA's thread is often woken on the core of one, which then waits for milliseconds
+// while the core that Python has left stays idle. So a caller sends such a worker elsewhere.
+class Seats {
+#ifdef __linux__
+ public:
+  // For a worker, whose seat was `seat`. Both give its new one.
+  int take(int seat) {
+    const int core = sched_getcpu();
+    if (core != seat) leave(seat);
+    if (is_seat(core) && owners_[core].load(std::memory_order_relaxed) != own_id()) owners_[core].store(own_id());
+    return core;
+  }
+
+  int leave(int seat) {
+    pid_t own = own_id();
+    if (is_seat(seat)) owners_[seat].compare_exchange_strong(own, 0);
+    return -1;
+  }
+
+  void claim() {
+    const int core = sched_getcpu();
+    const pid_t worker = is_seat(core) && owners_[core].load(std::memory_order_relaxed) ? owners_[core].exchange(0) : 0;
+    if (!worker) return;
+    const std::lock_guard lock(mutex_);
+    cpu_set_t allowed;
+    if (sched_getaffinity(worker, sizeof allowed, &allowed)) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(core, &others);
+    if (!sched_setaffinity(worker, sizeof others, &others)) sched_setaffinity(worker, sizeof allowed, &allowed);
+  }
+
+ private:
+  static bool is_seat(int core) { return core >= 0 && core < CPU_SETSIZE; }
+  static pid_t own_id() {
+    static thread_local const pid_t id = pid_t(syscall(SYS_gettid));
+    return id;
+  }
+
+  std::atomic<pid_t> owners_[CPU_SETSIZE] = {};
+  std::mutex mutex_;
+#else
+ public:
+  int take(int) { return -1; }
+  int leave(int) { return -1; }
+  void claim() {}
+#endif
+};
+
 struct alignas(128) Job {
   static constexpr uint32_t kOpen = 1u << 31;
 
@@ -92,7 +144,7 @@ class Pool {
     }
     job->threads.store(threads, std::memory_order_relaxed);
     job->work = work, job->context = context, job->mode = float_mode();
-    ++callers_;
+    if (++callers_ == 1) seats_.claim();
     job->gate.fetch_or(Job::kOpen);
     announce();
     job->take_part(0);
@@ -144,14 +196,18 @@ class Pool {
     pthread_setname_np(pthread_self(), "jaxops");
 #endif
     using Clock = std::chrono::steady_clock;
+    int seat = -1;
     for (auto deadline = Clock::now() + kSpin;;) {
+      seat = seats_.take(seat);
       const uint64_t seen = news_.load();
       const auto has_news = [&] { return news_.load() != seen; };
       for (Job& job : jobs_) {
         if (help(job, thread)) deadline = Clock::now() + kSpin;
       }
       while (!soon(has_news)) {
+        seat = seats_.take(seat);
         if (Clock::now() < deadline) continue;
+        seat = seats_.leave(seat);
         std::unique_lock lock(mutex_);
         ++sleepers_;
         wake_.wait(lock, has_news);
@@ -162,6 +218,7 @@ class Pool {
   }
 
   Job jobs_[kJobs];
+  Seats seats_;
   alignas(128) std::atomic<uint64_t> news_{0};
   std::atomic<int> callers_{0}, sleepers_{0}, started_{0};
   std::mutex mutex_;
