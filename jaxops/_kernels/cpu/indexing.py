@@ -10,23 +10,24 @@ from jax import Array, ShapeDtypeStruct
 from jaxops._kernels.cpu import library
 from jaxops._kernels.cpu.call import call, ffi, is_static, like
 
-_WORTHWHILE = 2**8  # elements; XLA's gather is no faster from here on, and takes far longer to compile
-_WORTH_SUMMING = 2**14  # XLA fuses less work with its neighbours
+_WORTHWHILE = 2**14  # elements; XLA fuses less work with its neighbours
+_FEW_SLICES = 2**9  # XLA moves more of them faster than we do, which repays the time that it takes to compile that
+_WORTH_READING = 2**8  # elements in so few slices
 _MANY_INDICES = 2**8  # XLA runs a program on the caller's thread only if it counts under 1,000 operations in it
 _WORTH_WRITING = 32  # elements; XLA's scatter, which also lists a mask's positions, is slow to compile
-_LONG_ROW, _FEW_ROWS = 16, 2**11  # for many short rows, XLA's scatter is faster
 _WRAPS = True  # whether negative indices count from the end; a benchmark turns it off, to time that step
 _TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.uint32, np.int64)
 Definition = Callable[[Array, Array], Array]
 
 
-def _is_large(*shape: int, least: int) -> bool:
+def _is_large(*shape: int, least: int = _WORTHWHILE) -> bool:
     return is_static(*shape) and least <= math.prod(shape) < 2**31 and library.is_usable()
 
 
-def suits(data: Array, indices: Array, result_shape: tuple[int, ...], least: int = _WORTHWHILE) -> bool:
-    has_types = data.dtype in _TYPES and indices.dtype in (np.int32, np.int64)
-    return has_types and is_static(*data.shape, *indices.shape) and _is_large(*result_shape, least=least)
+def suits(data: Array, indices: Array, result_shape: tuple[int, ...]) -> bool:
+    if not (data.dtype in _TYPES and indices.dtype in (np.int32, np.int64) and is_static(*data.shape, *indices.shape)):
+        return False
+    return _is_large(*result_shape, least=_WORTH_READING if indices.size <= _FEW_SLICES else _WORTHWHILE)
 
 
 def _gather(kernel: str, data: Array, indices: Array, stored: tuple[int, ...]) -> Array:
@@ -64,7 +65,9 @@ def sum_picks(
 
     `definition` takes the three arrays. An index that equals `ignored` counts for nothing.
     """
-    if not (data.dtype == np.float32 and data.ndim > 1 and suits(data, indices, indices.shape, _WORTH_SUMMING)):
+    if not (
+        data.dtype == np.float32 and data.ndim > 1 and suits(data, indices, indices.shape) and _is_large(indices.size)
+    ):
         return definition(data, indices, weights)
     result, bounds = ShapeDtypeStruct((2,), np.float32), np.iinfo(indices.dtype)
     options = {} if ignored is None else {"ignored": min(max(ignored, bounds.min), bounds.max)}
@@ -85,8 +88,9 @@ def scatter_rows(data: Array, positions: Array, updates: Array, definition: Call
     has_types = data.dtype in _TYPES and positions.dtype == np.int32
     if not (has_types and is_static(*data.shape) and _is_large(*updates.shape, least=_WORTH_WRITING)):
         return definition(data, positions, updates)
-    if (row := math.prod(data.shape[1:])) < _LONG_ROW and len(positions) > _FEW_ROWS:
+    if len(positions) > _FEW_SLICES:
         return definition(data, positions, updates)
+    row = math.prod(data.shape[1:])
 
     def native(data: Array, positions: Array, updates: Array) -> Array:
         rows = data.reshape(-1, row)
