@@ -63,7 +63,8 @@ def doctor(
     write_runs([run], output)
     run.settings["not_measured"] = left = _run_benchmarks(run, entrants, started + 60 * minutes * _LAST_START, output)
     write_runs([run], output)
-    report([run])
+    if run.results:
+        report([run])
     for case, reason in tests["failed"].items():
         complain("warning", f"{case}: {reason}")
     say(f"Node tests on {name}: {tests['passed']} passed, {len(tests['failed'])} failed, {tests['not_run']} not run.")

@@ -251,7 +251,8 @@ def test_doctor_runs_what_it_has_time_for_and_writes_one_file(command, monkeypat
     status, text = command("doctor", "--full", "--device", "cpu")
     assert (status, "test_neg: AssertionError" in text, "1 passed, 1 failed, 0 not run" in text) == (1, True, True)
     assert "geometric mean" in command("bench", "--merge", "jaxops-doctor.json")[1]
-    assert "2 not run" in command("doctor", "--full", "--minutes", "0")[1]
+    text = command("doctor", "--full", "--minutes", "0")[1]
+    assert "2 not run" in text and "for lack of a peer" not in text
 
 
 def test_names_stay_text(command):
