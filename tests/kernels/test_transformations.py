@@ -19,6 +19,7 @@ OPERATORS = {
     "strided": (functools.partial(jaxops.conv, strides=2, pads=(2, 0, 1, 1)), (4, 3, 12, 13), (18, 3, 5, 3)),
     "dilated": (functools.partial(jaxops.conv, dilations=2, pads=(5, 1)), (4, 5, 20), (7, 5, 3)),
     "pointwise": (jaxops.conv, (4, 16, 6, 6), (18, 16, 1, 1)),
+    "skipping": (functools.partial(jaxops.conv, strides=(2, 3)), (4, 16, 6, 8), (18, 16, 1, 1)),
     "depthwise": (functools.partial(jaxops.conv, groups=16), (4, 16, 8, 9), (16, 1, 3, 3)),
     "transposed": (functools.partial(jaxops.conv_transpose, strides=2), (4, 8, 20), (8, 16, 4)),
     "attention": (functools.partial(jaxops.attention, causal=True), (4, 2, 20, 16), (4, 1, 20, 16), (4, 1, 20, 16)),

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._core.settings import current_precision
 from jaxops._kernels.cpu import dense, images, library, panels
@@ -191,8 +191,11 @@ def _by_rule(x: Array, weights: Array, problem: Conv) -> Array:
 
 def _input_cotangent(cotangent: Array, weights: Array, *, problem: Conv) -> Array:
     window = problem.window
-    if problem.taps == 1 and cotangent.shape[1:-1] == problem.size and not any(map(any, window.pads)):
-        return dense.product(cotangent, weights.reshape(weights.shape[:2]))
+    if problem.taps == 1 and not any(map(any, window.pads)):
+        y = dense.product(cotangent, weights.reshape(weights.shape[:2]))
+        axes = zip(problem.size, y.shape[1:-1], window.strides, strict=True)
+        gaps = [(0, size - 1 - (count - 1) * stride, stride - 1) for size, count, stride in axes]
+        return lax.pad(y, np.float32(0), [(0, 0, 0), *gaps, (0, 0, 0)])
     back = Conv(
         problem.batch, cotangent.shape[1:-1], problem.out_channels, problem.in_channels, 1, window, problem.dtype
     )
@@ -209,9 +212,28 @@ def _input_cotangent(cotangent: Array, weights: Array, *, problem: Conv) -> Arra
 
 
 def _weight_cotangent(cotangent: Array, x: Array, *, problem: Conv) -> Array:
-    patches = jnp.concatenate(list(problem.window.taps(x)), -1)
-    rows = [each.reshape(-1, each.shape[-1]) for each in (cotangent, patches)]
-    gradient = dense.product(swap_last(rows[0]), rows[1])
+    outputs = swap_last(cotangent.reshape(-1, problem.out_channels))
+    result = ShapeDtypeStruct((len(outputs), problem.taps * problem.in_channels), np.float32)
+
+    def native(outputs: Array, x: Array) -> Array:
+        return ffi(
+            "convolve",
+            ShapeDtypeStruct((1, 1, *result.shape), np.float32),
+            {"input": outputs[None, None], "weights": images.as_image(x)},
+            window=images.window_numbers(images.POINT),
+            groups=1,
+            form=Form.PATCHES,
+            patch_window=images.window_numbers(problem.window),
+            patch_shape=images.image_shape(problem.result_shape),
+        )[0, 0]
+
+    def definition(outputs: Array, x: Array) -> Array:
+        return dense.product(outputs, jnp.concatenate(list(problem.window.taps(x)), -1).reshape(-1, result.shape[1]))
+
+    is_dense = problem.taps == 1 and cotangent.shape[1:-1] == problem.size
+    gradient = (
+        definition(outputs, x) if is_dense else call(native, definition, result, outputs, x, derivative=definition)
+    )
     return swap_last(gradient.reshape(problem.out_channels, problem.taps, -1)).reshape(
         len(gradient), -1, *problem.window.kernel
     )

@@ -17,7 +17,7 @@ _MATRIX_UNIT_DEPTH = 16  # words
 class Form(enum.IntEnum):
     """As in src/weights.h."""
 
-    PANELS, ROWS, COLUMNS, BLOCKS = range(4)
+    PANELS, ROWS, COLUMNS, BLOCKS, PATCHES = range(5)
 
 
 class Arithmetic(enum.IntEnum):

@@ -31,6 +31,13 @@ Weights::Weights(const Call& call, int64_t parts, int64_t taps, int64_t channels
       scales_ = call.operand("scales").shaped({panels, blocks_, width}).floats();
       offsets_ = call.optional("offsets").shaped({panels, blocks_, width}).floats();
       break;
+    case Form::kPatches:
+      window_.emplace(call, call.integers("patch_window"), array_.typed({kF32}),
+                      Array{"the patches", kF32, nullptr, call.integers("patch_shape")});
+      require(
+          parts == 1 && taps == 1 && window_->places() == channels && window_->taps() * window_->channels == columns,
+          "the patches do not match the product");
+      break;
     default:
       refuse("the weights have an unknown form");
   }
@@ -51,6 +58,7 @@ const char* Weights::address(const Block& b) const {
 }
 
 Ahead Weights::ahead(const Block& b, int64_t rows, int64_t depth) const {
+  if (form_ == Form::kPatches) return {};
   if (form_ == Form::kRows) return {address(b), 4 * columns_, 2 * kLine, 4 * width + kLine};
   if (form_ == Form::kColumns) {  // the whole panel is one run of memory, of which each block fetches a share
     const int64_t count = std::min(width, columns_ - b.panel * width);
@@ -68,6 +76,9 @@ const char* Weights::fetch(const Block& block, float* scratch) const {
       break;
     case Form::kRows:
       copy_rows(block, scratch);
+      break;
+    case Form::kPatches:
+      copy_patches(block, scratch);
       break;
     case Form::kColumns:
       transpose_columns(block, scratch);
@@ -97,6 +108,31 @@ void Weights::copy_rows(const Block& block, float* to) const {
     for (int64_t at = 0; at < count; at += kLanes) {
       store(to + row * step + at, read(from + row * stride + at, lanes_of(count - at)));
     }
+  }
+}
+
+void Weights::copy_patches(const Block& block, float* to) const {
+  const Window& w = *window_;
+  const Axis y = w.y, x = w.x;
+  const int64_t first = block.panel * width, count = std::min(width, columns_ - first), step = width;
+  const float* const image = array_.as<const float>();
+  // A piece of the panel is a vector at most, within one tap. It writes a whole one unless the panel ends first.
+  for (int64_t at = 0, real; at < count; at += real) {
+    const int64_t tap = (first + at) / w.channels, channel = (first + at) % w.channels;
+    const int64_t down = tap / x.kernel * y.dilation - y.before, across = tap % x.kernel * x.dilation - x.before;
+    const int room = lanes_of(step - at);
+    real = lanes_of(std::min(count - at, w.channels - channel));
+    float* own = to + at;
+    for_each_run(y.out_size, x.out_size, block.channel, block.channel + block.channels,
+                 [&](int64_t sample, int64_t row, int64_t start, int64_t places) {
+                   const int64_t source = row * y.stride + down, line = w.input_offset(sample, source, 0) + channel,
+                                 channels = w.channels;
+                   const bool has_row = y.holds(source);
+                   for (int64_t column = start * x.stride + across; places; --places, column += x.stride, own += step)
+                     write(own,
+                           has_row && x.holds(column) ? read(image + (line + column * channels), int(real)) : Floats{},
+                           room);
+                 });
   }
 }
 

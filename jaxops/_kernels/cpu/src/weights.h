@@ -1,7 +1,10 @@
 // The right operand of a product, in any of the forms in which it may arrive.
 #pragma once
 
+#include <optional>
+
 #include "tile.h"
+#include "window.h"
 
 // Weights are [parts, depth, columns] to their users, where a part is a group, a phase or a sample of a batch.
 class Weights {
@@ -11,6 +14,7 @@ class Weights {
     kRows,     // [parts, depth, columns], as a matrix product stores them
     kColumns,  // [parts, columns, channels, taps], as a convolution stores them
     kBlocks,   // [1, panels, words, width] of codes, with "scales" and "offsets" of [panels, blocks, width]
+    kPatches,  // an image, whose windows are the rows: "patch_window" slides over it, to the places of "patch_shape"
   };
 
   // Some of a panel's depth: a range of channels in each of a range of taps.
@@ -44,12 +48,14 @@ class Weights {
   const char* address(const Block& block) const;
   void widen_panel(const Block& block, float* to) const;
   void copy_rows(const Block& block, float* to) const;
+  void copy_patches(const Block& block, float* to) const;
   void transpose_columns(const Block& block, float* to) const;
   template <int Bits>
   void dequantize(const Block& block, float* to) const;
 
   Array array_;
   Form form_;
+  std::optional<Window> window_;
   int64_t taps_, channels_, columns_, item_bytes_;
   int64_t bits_ = 0, block_size_ = 0, blocks_ = 0;
   const float *scales_ = nullptr, *offsets_ = nullptr;

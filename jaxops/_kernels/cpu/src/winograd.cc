@@ -273,7 +273,8 @@ void winograd(const Call& call) {
   }
   require(layer.arithmetic == Arithmetic::kFloats, "Winograd's method takes floats or pairs");
   call.operand("weights").typed({kF32});
-  require(Weights::Form(call.integer("form")) != Weights::Form::kRows,
+  const auto form = Weights::Form(call.integer("form"));
+  require(form == Weights::Form::kPanels || form == Weights::Form::kColumns,
           "Winograd's method takes a convolution's weights");
   call.integer("tile") == 4 ? Winograd<4, false>(call, layer).run() : Winograd<2, false>(call, layer).run();
 }
