@@ -2,6 +2,8 @@
 
 It needs `pip install onnxruntime-genai torch transformers`, whose builder makes the exports on first use. llama.cpp
 joins in where `llama-cpp-python` is installed. Build that on the machine: a build without AVX is many times slower.
+
+Bytes per second count the weights as the ONNX file stores them. A runtime that holds them in fewer bits reads less.
 """
 
 import argparse
@@ -76,11 +78,15 @@ def genai(folder: Path) -> Runtime:
     return tokens
 
 
-def llama_cpp(precision: str) -> Runtime:
+def llama_cpp(precision: str, gguf: Path | None) -> Runtime:
     from llama_cpp import Llama
 
-    threads = {"n_threads": core_count(), "n_threads_batch": core_count()}
-    model = Llama.from_pretrained(GGUF_REPOSITORY, PRECISIONS[precision][1], n_ctx=2048, verbose=False, **threads)
+    options = {"n_threads": core_count(), "n_threads_batch": core_count(), "n_ctx": 2048, "verbose": False}
+    model = (
+        Llama(str(gguf), **options)
+        if gguf
+        else Llama.from_pretrained(GGUF_REPOSITORY, PRECISIONS[precision][1], **options)
+    )
     return lambda prompt: (token for _, token in zip(range(NEW_TOKENS), model.generate(prompt, temp=0), strict=False))
 
 
@@ -105,10 +111,10 @@ def bandwidth(size: int) -> float:
     return size / min(times)
 
 
-def compare(precision: str, folder: Path, rounds: int) -> None:
+def compare(precision: str, folder: Path, gguf: Path | None, rounds: int) -> None:
     runtimes = {"jaxops": ours(folder), PEER: genai(folder)}
     if importlib.util.find_spec("llama_cpp"):
-        runtimes["llama.cpp"] = llama_cpp(precision)
+        runtimes["llama.cpp"] = llama_cpp(precision, gguf)
     layout = json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"]
     token_bytes = 2 * 4 * layout["num_hidden_layers"] * layout["num_key_value_heads"] * layout["head_size"]
     weights, random = sum(file.stat().st_size for file in folder.glob("*.onnx*")), np.random.default_rng(0)
@@ -134,14 +140,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("precisions", nargs="*", help=f"default: {' '.join(PRECISIONS)}")
     parser.add_argument("--model", type=Path, help="a folder from the builder, to time in place of SmolLM2")
+    parser.add_argument("--gguf", type=Path, help="the same model for llama.cpp, in place of the one from the hub")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.precisions) - PRECISIONS.keys():
         parser.error(f"there is no precision {sorted(unknown)}")
-    if arguments.model and len(arguments.precisions) != 1:
-        parser.error("--model needs the one precision that it has")
+    if (arguments.model or arguments.gguf) and len(arguments.precisions) != 1:
+        parser.error("--model and --gguf need the one precision that they have")
     for precision in arguments.precisions or PRECISIONS:
-        compare(precision, arguments.model or exported(precision), arguments.rounds)
+        compare(precision, arguments.model or exported(precision), arguments.gguf, arguments.rounds)
 
 
 if __name__ == "__main__":

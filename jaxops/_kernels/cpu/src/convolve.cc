@@ -51,7 +51,9 @@ struct Plan {
     const bool is_resident =
         weight_bytes * double(layer.per_sample ? 1 : layer.parts) <= double(cache / 4) && !weights.is_staged();
     const int64_t granule = layer.on_matrix_unit ? MatrixUnit::kRows : 24;
-    const int64_t wanted = is_resident ? std::max<int64_t>(int64_t(16000 / row_cycles), 48) : cache * 3 / 8 / row_bytes;
+    const int64_t room =
+        std::max<int64_t>(cache * 3 / 8, weights.is_staged() ? 400 << 10 : 0);  // each block stages anew
+    const int64_t wanted = is_resident ? std::max<int64_t>(int64_t(16000 / row_cycles), 48) : room / row_bytes;
     row_blocks = divide_up(places, std::clamp<int64_t>(wanted, 48, weights.is_staged() ? 480 : kStrip));
     // Threads share out the rows where there are enough, since each then reads what it wrote in the layer before.
     const int64_t others = layer.parts * weights.panels;
