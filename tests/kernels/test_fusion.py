@@ -103,9 +103,9 @@ def test_a_qdq_network_stays_in_codes(rng):
 def test_a_nan_spreads_as_far_in_any_bucket(rng):
     """Whether a layer gets Winograd's method depends on its capacity, and that method mixes the places of a tile."""
     model = parse("g (float[1, 16, height, width] x) => (y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }")
-    model, feed = with_weights(model, w=floats(rng, 16, 16, 3, 3)), {"x": floats(rng, 1, 16, 7, 7)}
+    model, feed = with_weights(model, w=floats(rng, 16, 16, 3, 3)), {"x": floats(rng, 1, 16, 6, 6)}
     feed["x"][0, 2, 3, 4], feed["x"][0, 0, 0, 0] = np.nan, np.inf
-    for capacity, kernel in ((7, "convolve"), (32, "winograd")):
+    for capacity, kernel in ((6, "convolve"), (32, "winograd")):
         outputs, kernels = kernels_of(model, feed, buckets={"height": [capacity], "width": [capacity]})
         assert kernel in kernels
         assert_same(outputs, onnxruntime_outputs(model, feed), atol=1e-4)
@@ -116,3 +116,43 @@ def test_equal_numbers_normalise_to_zero(instructions):
     x = np.repeat(np.arange(1000, 1064, dtype=np.float32)[:, None], 49, 1)
     with jaxops.use_instructions(instructions):
         assert not np.asarray(jaxops.layer_norm(x, np.ones(49, np.float32), epsilon=1e-12)).any()
+
+
+def test_a_vocoder_block_runs_in_kernels_alone(rng):
+    """Its activation cannot be an epilogue, since the residual reads the value before it."""
+    model = parse("""g (float[1, n, 32] x) => (y) {
+        a = Transpose <perm = [0, 2, 1]> (x)
+        h = Conv <pads = [1, 1]> (a, w1)
+        r = LeakyRelu(h)
+        c = Conv <pads = [9, 9], dilations = [3]> (r, w2)
+        s = Add(c, h)
+        y = Transpose <perm = [0, 2, 1]> (s)
+    }""")
+    model = with_weights(model, w1=floats(rng, 32, 32, 3) / 10, w2=floats(rng, 32, 32, 7) / 15)
+    feed = {"x": floats(rng, 1, 4101, 32)}
+    expected = onnxruntime_outputs(model, feed)
+    outputs, kernels = kernels_of(model, feed)
+    assert [name for name in kernels if name != "XLA"] == ["winograd_line", "elementwise", "winograd_line"]
+    for each in (outputs, run_padded(model, feed, ["n"])):
+        assert_same(each, expected, atol=2e-5)
+
+
+def test_an_instance_norm_takes_its_activation_and_ignores_padding(rng):
+    model = parse("""g (float[b, 3, height, width] x) => (y) {
+        c = Conv(x, w)  n = InstanceNormalization(c, scale, bias)  y = Relu(n)
+    }""")
+    model = with_weights(model, w=floats(rng, 24, 3, 2, 2), scale=floats(rng, 24), bias=floats(rng, 24))
+    feed = {"x": floats(rng, 3, 3, 13, 21) + np.float32(4)}
+    expected = onnxruntime_outputs(model, feed)
+    outputs, kernels = kernels_of(model, feed)
+    assert "normalize_groups" in kernels
+    for each in (outputs, run_padded(model, feed, ["b", "height", "width"])):
+        assert_same(each, expected, atol=2e-5)
+
+
+def test_a_lone_depthwise_layer_leaves_the_channels_first(rng):
+    model = parse('g (float[2, 3, 70, 50] x) => (y) { y = Conv <group = 3, auto_pad = "SAME_LOWER"> (x, w, bias) }')
+    model, feed = with_weights(model, w=floats(rng, 3, 1, 4, 5), bias=floats(rng, 3)), {"x": floats(rng, 2, 3, 70, 50)}
+    outputs, kernels = kernels_of(model, feed)
+    assert kernels == ["convolve_planes"]
+    assert_same(outputs, onnxruntime_outputs(model, feed), atol=1e-5)

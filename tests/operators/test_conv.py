@@ -109,8 +109,8 @@ def test_winograd_keeps_nearly_all_of_float32(rng):
     ("x_shape", "w_shape", "groups", "ours", "xlas"),
     [
         ((1, 64, 56, 56), (64, 64, 3, 3), 1, "winograd", "direct"),
-        ((1, 256, 16, 16), (256, 256, 3, 3), 1, "winograd2", "direct"),
-        ((1, 512, 9, 9), (512, 512, 3, 3), 1, "native", "direct"),
+        ((1, 256, 14, 14), (256, 256, 3, 3), 1, "winograd2", "direct"),
+        ((1, 512, 7, 7), (512, 512, 3, 3), 1, "native", "direct"),
         ((1, 3, 224, 224), (64, 3, 7, 7), 1, "native", "direct"),
         ((1, 64, 56, 56), (256, 64, 1, 1), 1, "native", "matmul"),
         ((1, 64, 56, 56), (64, 1, 5, 5), 64, "depthwise", "shifted"),
