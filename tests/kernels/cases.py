@@ -246,7 +246,11 @@ def integer_steps(rng, shape, depth):
 def integer_operands(rng, x_shape, w_shape, columns):
     x_type, w_type = (pick(rng, [np.uint8, np.int8]) for _ in range(2))
     w_zero = pick(rng, [None, codes(rng, w_type), codes(rng, w_type, columns)])
-    return codes(rng, x_type, *x_shape), pick(rng, [None, codes(rng, x_type)]), [codes(rng, w_type, *w_shape), w_zero]
+    w = codes(rng, w_type, *w_shape)
+    if reach := pick(rng, [None, None, 64, 64, 65]):  # the largest that cannot saturate without VNNI, and one more
+        middle = 128 * (w_type == np.uint8)
+        w = w.clip(middle - reach, middle + reach)
+    return codes(rng, x_type, *x_shape), pick(rng, [None, codes(rng, x_type)]), [w, w_zero]
 
 
 def integer_matmul(rng):

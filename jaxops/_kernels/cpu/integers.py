@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxops._kernels.cpu import conv, images, library, panels
 from jaxops._kernels.cpu.call import call, is_static
+from jaxops._kernels.cpu.panels import Arithmetic
 from jaxops._kernels.epilogue import Epilogue, integer_result_type
 from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import Codes, Conv, Dense
@@ -25,8 +26,17 @@ class Packed(NamedTuple):
     zero_points: Array | None  # None where all are known to be zero
     column_sums: Array
 
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """It depends on the weights' values, so the panels' type records it."""
+        return Arithmetic.SMALL_QUADS if self.panels.dtype == np.int32 else panels.integer_arithmetic()
 
-def _pack(matrices: Any, zero_point: Any) -> Packed:
+    @property
+    def words(self) -> Array:
+        return self.panels.astype(np.uint32)
+
+
+def _pack(matrices: Any, zero_point: Any, *, as_bytes: bool = True) -> Packed:
     """From codes of [parts, depth, columns], and one zero point or one for each column of each part."""
     xp = np if isinstance(matrices, np.ndarray) else jnp
     zero_points = np.zeros(1, np.int32) if zero_point is None else zero_point.astype(np.int32).ravel()
@@ -35,7 +45,15 @@ def _pack(matrices: Any, zero_point: Any) -> Packed:
     sums = matrices.sum(1, dtype=np.int32).ravel() - zero_points * np.int32(matrices.shape[1])
     is_zero = isinstance(zero_points, np.ndarray) and not zero_points.any()
     spread = None if is_zero else zero_points + xp.zeros_like(sums)
-    return Packed(panels.pack(matrices, panels.integer_arithmetic()), spread, sums)
+    arithmetic = panels.integer_arithmetic()
+    if (
+        as_bytes
+        and arithmetic == Arithmetic.PAIRS
+        and isinstance(matrices, np.ndarray)
+        and panels.cannot_saturate(matrices)
+    ):
+        return Packed(panels.pack(matrices, Arithmetic.SMALL_QUADS).view(np.int32), spread, sums)
+    return Packed(panels.pack(matrices, arithmetic), spread, sums)
 
 
 def _scalar(zero_point: Array | None) -> Array | None:
@@ -51,7 +69,7 @@ def _convolve(
     problem: Conv,
     kernel: str = "convolve",
 ) -> Array:
-    arithmetic, (data, zero_point) = panels.integer_arithmetic(), x
+    arithmetic, (data, zero_point) = weights.arithmetic, x
     operands = {
         "weights": weights.panels,
         "weight_zero_points": weights.zero_points,
@@ -65,7 +83,7 @@ def _convolve(
 
 
 def _apply_matmul(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
-    arithmetic = panels.integer_arithmetic()
+    arithmetic = prepared.arithmetic
     result = ShapeDtypeStruct((*problem.rows, problem.n), integer_result_type(epilogue))
 
     def native(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
@@ -73,7 +91,7 @@ def _apply_matmul(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array |
         return _convolve(x, result, weights, epilogue, sizes, pointwise)
 
     def definition(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        codes = panels.unpack(weights.panels, arithmetic, problem.k, problem.n)[0].astype(np.int8)
+        codes = panels.unpack(weights.words, arithmetic, problem.k, problem.n)[0].astype(np.int8)
         factor = integer_matmul.Factor((codes,), weights.zero_points, weights.column_sums)
         return integer_matmul.apply(x, factor, epilogue, sizes, problem)
 
@@ -101,7 +119,7 @@ def _apply_conv(
 ) -> Array:
     """The codes of `x` may be a `Depthwise`."""
     arithmetic, result = (
-        panels.integer_arithmetic(),
+        prepared.arithmetic,
         ShapeDtypeStruct(problem.result_shape, integer_result_type(epilogue)),
     )
 
@@ -112,7 +130,7 @@ def _apply_conv(
         if isinstance(inner := x.codes, conv.Depthwise):
             codes = _define_depthwise(inner.x, inner.weights, inner.epilogue, inner.sizes, inner.problem)
             x, sizes = Codes(codes, x.zero_point), None
-        stored = conv.from_panels(weights.panels, arithmetic, problem)
+        stored = conv.from_panels(weights.words, arithmetic, problem)
         pieces = integer_conv.prepare(stored, weights.zero_points, problem=problem)
         return integer_conv.apply(x, pieces, epilogue, sizes, problem)
 
@@ -133,7 +151,7 @@ def _suits_winograd(problem: Conv) -> bool:
     """Its transformed codes need 16 bits, and its sums come out four times too large."""
     is_exact = 4 * problem.taps * problem.in_channels * 255**2 < 2**31 and problem.in_channels % 2 == 0
     is_plain = conv.is_plain_3x3(problem) and not problem.transposed
-    return is_exact and is_plain and conv.fits(problem) and panels.integer_arithmetic() == panels.Arithmetic.PAIRS
+    return is_exact and is_plain and conv.fits(problem) and panels.integer_arithmetic() == Arithmetic.PAIRS
 
 
 MATMUL: Kernel[Dense] = Kernel("native", _apply_matmul, _prepare_matmul, _supports_matmul, is_native=True)
@@ -148,7 +166,7 @@ CONV: Kernel[Conv] = Kernel(
 WINOGRAD: Kernel[Conv] = Kernel(
     "winograd2",
     functools.partial(_apply_conv, kernel="winograd"),
-    CONV.prepare,
+    lambda codes, zero_point, problem: _pack(conv.as_matrices(codes, problem), zero_point, as_bytes=False),
     _suits_winograd,
     functools.partial(conv.has_tiles, tile=2),
     is_native=True,

@@ -23,15 +23,15 @@ class Form(enum.IntEnum):
 class Arithmetic(enum.IntEnum):
     """As in src/tile.h."""
 
-    FLOATS, PAIRS, QUADS, BFLOATS = range(4)
+    FLOATS, PAIRS, QUADS, BFLOATS, SMALL_QUADS = range(5)
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype((np.float32, np.int16, np.int8, jnp.bfloat16)[self])
+        return np.dtype((np.float32, np.int16, np.int8, jnp.bfloat16, np.int8)[self])
 
     @property
     def on_matrix_unit(self) -> bool:
-        return self >= Arithmetic.QUADS and library.current().has_matrix_unit
+        return self in (Arithmetic.QUADS, Arithmetic.BFLOATS) and library.current().has_matrix_unit
 
 
 def float_arithmetic(dtype: np.dtype) -> Arithmetic:
@@ -42,6 +42,15 @@ def float_arithmetic(dtype: np.dtype) -> Arithmetic:
 def integer_arithmetic() -> Arithmetic:
     """Without VNNI, x86 adds the products of bytes in 16 bits, which saturates. So there the bytes are widened."""
     return Arithmetic.QUADS if library.current().has_vnni else Arithmetic.PAIRS
+
+
+def cannot_saturate(codes: np.ndarray) -> bool:
+    """Whether x86's product of bytes is exact for int8 weights of [parts, depth, columns], as those of 7 bits are."""
+    if library.current().library not in ("avx2", "avx512"):
+        return False
+    whole = codes.shape[1] // 2 * 2
+    pairs = np.add(codes[:, 0:whole:2], codes[:, 1:whole:2], dtype=np.int16)
+    return bool(pairs.min(initial=0) >= -128 and pairs.max(initial=0) <= 128)  # 255 * 128 fits an int16
 
 
 def panel_width(columns: int, arithmetic: Arithmetic = Arithmetic.FLOATS) -> int:

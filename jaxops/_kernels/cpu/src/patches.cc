@@ -32,10 +32,12 @@ Window window_of(const Call& call, const Layer& layer) {
 }
 
 void check_processor(const Layer& layer) {
-  const bool has_quads = processor_has(kLanes == 16 ? "avx512_vnni" : "avx_vnni");
-  require((layer.arithmetic != Arithmetic::kQuads || has_quads) &&
+  const bool has_vnni = processor_has(kLanes == 16 ? "avx512_vnni" : "avx_vnni");
+  require((layer.arithmetic != Arithmetic::kQuads || has_vnni) &&
               (layer.arithmetic != Arithmetic::kBfloats || processor_has("avx512_bf16")) &&
-              (!layer.on_matrix_unit || (layer.arithmetic >= Arithmetic::kQuads && processor_has("amx"))),
+              (!layer.on_matrix_unit ||
+               ((layer.arithmetic == Arithmetic::kQuads || layer.arithmetic == Arithmetic::kBfloats) &&
+                processor_has("amx"))),
           "this processor lacks the instructions that the program was compiled for");
 }
 
@@ -43,7 +45,7 @@ void check_processor(const Layer& layer) {
 class CodeWriter {
  public:
   explicit CodeWriter(const Layer& layer)
-      : is_quads_(layer.arithmetic == Arithmetic::kQuads),
+      : is_quads_(has_quads(layer.arithmetic)),
         flip_(splat(layer.input.type != kS8 ? 0
                     : is_quads_             ? int32_t(0x80808080)
                                             : 0x800080)) {}
@@ -81,9 +83,8 @@ Layer::Layer(const Call& call)
       window(window_of(call, *this)),
       groups(call.integer("groups")),
       zero_point(zero_point_of(call, "zero_point")) {
-  require(arithmetic >= Arithmetic::kFloats && arithmetic <= Arithmetic::kBfloats, "the arithmetic is unknown");
-  const bool is_integer = arithmetic == Arithmetic::kPairs || arithmetic == Arithmetic::kQuads;
-  is_integer ? input.typed({kU8, kS8}) : input.typed({kF32});
+  require(arithmetic >= Arithmetic::kFloats && arithmetic <= Arithmetic::kSmallQuads, "the arithmetic is unknown");
+  is_integer(arithmetic) ? input.typed({kU8, kS8}) : input.typed({kF32});
   check_processor(*this);
   require(groups > 0 && window.channels % groups == 0 && window.outputs % groups == 0,
           "the groups must divide the channels");
@@ -112,9 +113,7 @@ Layer::Layer(const Call& call)
   gathers = arithmetic != Arithmetic::kFloats || depthwise;
   joins_taps = !gathers && call.integer("joins_taps");
   require(!joins_taps || (x.dilation == 1 && groups == 1 && !transposed), "these taps do not lie side by side");
-  const int64_t taps = taps_y * taps_x, in_word = arithmetic == Arithmetic::kQuads    ? 4
-                                                  : arithmetic == Arithmetic::kFloats ? 1
-                                                                                      : 2;
+  const int64_t taps = taps_y * taps_x, in_word = has_quads(arithmetic) ? 4 : arithmetic == Arithmetic::kFloats ? 1 : 2;
   segments = gathers ? 1 : joins_taps ? taps_y : taps;
   words = gathers ? round_up(divide_up(taps * channels, in_word), on_matrix_unit ? MatrixUnit::kDepth : 1)
                   : taps * channels / segments;
@@ -186,7 +185,7 @@ INLINE void Patches::gather(const Origin& at, char* to) const {
 }
 
 void Patches::sum_codes(int64_t row) {
-  const bool is_quads = layer_.arithmetic == Arithmetic::kQuads;
+  const bool is_quads = has_quads(layer_.arithmetic);
   const int64_t bytes = layer_.taps_y * layer_.taps_x * layer_.channels * (is_quads ? 1 : 2);
   const char* const from = staged_ + row * layer_.row_bytes;
   Ints total{};
@@ -302,8 +301,7 @@ void Patches::move_to(int64_t part, int64_t first, int64_t last) {
   const int64_t channel = part % l.groups * l.channels;
   const int64_t taps_y = l.transposed ? divide_up(y.kernel - phase_y, y.stride) : l.taps_y;
   const int64_t taps_x = l.transposed ? divide_up(x.kernel - phase_x, x.stride) : l.taps_x;
-  const bool as_it_is =
-      l.arithmetic == Arithmetic::kFloats || (l.arithmetic == Arithmetic::kQuads && l.input.type == kU8);
+  const bool as_it_is = l.arithmetic == Arithmetic::kFloats || (has_quads(l.arithmetic) && l.input.type == kU8);
   const bool has_codes = item_bytes_ == 1;
   const CodeWriter writer(l);
   if (l.depthwise) depthwise_epilogue_->aim(as_it_is ? static_cast<char*>(staged_) : raw_);

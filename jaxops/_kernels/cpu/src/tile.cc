@@ -7,6 +7,7 @@ INLINE Floats accumulate(Floats sums, Floats input, Floats weights) {
   if constexpr (A == Arithmetic::kPairs) return Floats(dot_pairs(Ints(sums), Ints(input), Ints(weights)));
 #ifdef HAS_QUADS
   if constexpr (A == Arithmetic::kQuads) return Floats(dot_quads(Ints(sums), Ints(input), Ints(weights)));
+  if constexpr (A == Arithmetic::kSmallQuads) return Floats(dot_small_quads(Ints(sums), Ints(input), Ints(weights)));
 #endif
 #ifdef HAS_BFLOAT
   if constexpr (A == Arithmetic::kBfloats) return dot_bfloats(sums, Ints(input), Ints(weights));
@@ -60,7 +61,7 @@ INLINE void multiply_tile(const Product& p, float* const partial) {
     EACH_ROW EACH_VECTOR store(partial + r * stride + v * kLanes, sums[r][v]);
     return;
   }
-  if constexpr (A == Arithmetic::kPairs || A == Arithmetic::kQuads) {
+  if constexpr (is_integer(A)) {
     const ZeroPoints& zero = *p.zero_points;
     EACH_VECTOR {
       const Bits common = load<Bits>(zero.column_sums + p.column + v * kLanes) * uint32_t(zero.of_input);
@@ -99,7 +100,9 @@ void multiply_rows(Product& p, int64_t rows, int vectors) {
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) return multiply_rows<A, Vectors - 1>(p, rows, vectors);
   }
-  constexpr int kMostRows = Vectors == kPanelVectors ? 6 : 8;  // more would leave too few registers for pointers
+  constexpr int kMostRows = Vectors < kPanelVectors        ? 8
+                            : A == Arithmetic::kSmallQuads ? 5
+                                                           : 6;  // as the registers allow
   const int64_t tiles = divide_up(rows, kMostRows), height = rows / tiles, taller = rows % tiles;
   if (taller) multiply_tiles<A, kMostRows, Vectors>(p, p.sums, taller, int(height) + 1);
   multiply_tiles<A, kMostRows, Vectors>(p, p.sums + taller * (height + 1) * p.sums_stride, tiles - taller, int(height));
@@ -123,6 +126,8 @@ void multiply(Arithmetic arithmetic, Product& product, int64_t rows, int vectors
 #ifdef HAS_QUADS
     case Arithmetic::kQuads:
       return multiply_rows<Arithmetic::kQuads>(product, rows, vectors);
+    case Arithmetic::kSmallQuads:
+      return multiply_rows<Arithmetic::kSmallQuads>(product, rows, vectors);
 #endif
 #ifdef HAS_BFLOAT
     case Arithmetic::kBfloats:

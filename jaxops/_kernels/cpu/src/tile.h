@@ -7,11 +7,15 @@
 
 // What a word holds.
 enum class Arithmetic {
-  kFloats,   // one float32
-  kPairs,    // two int16, which never saturate
-  kQuads,    // four uint8 of the input, or four int8 of the weights
-  kBfloats,  // two bfloat16
+  kFloats,      // one float32
+  kPairs,       // two int16, which never saturate
+  kQuads,       // four uint8 of the input, or four int8 of the weights
+  kBfloats,     // two bfloat16
+  kSmallQuads,  // as kQuads, without VNNI. The weights are so small that no sum of two products passes 16 bits
 };
+
+constexpr bool has_quads(Arithmetic each) { return each == Arithmetic::kQuads || each == Arithmetic::kSmallQuads; }
+constexpr bool is_integer(Arithmetic each) { return each == Arithmetic::kPairs || has_quads(each); }
 
 // With 32 registers, 6 rows of 4 vectors leave room for the operands. With 16, it is 6 rows of 2.
 inline constexpr int kPanelVectors = kRegisters / 8;

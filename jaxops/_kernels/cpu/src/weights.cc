@@ -14,7 +14,7 @@ Weights::Weights(const Call& call, int64_t parts, int64_t taps, int64_t channels
   panels = divide_up(columns, width);
   switch (form_) {
     case Form::kPanels:
-      array_.typed({kF32, kU32, kF16, kBF16}).shaped({parts, panels, taps * channels, width});
+      array_.typed({kF32, kU32, kS32, kF16, kBF16}).shaped({parts, panels, taps * channels, width});
       break;
     case Form::kRows:
       array_.typed({kF32}).shaped({parts, taps * channels, columns});
