@@ -22,6 +22,7 @@ from onnx_bridge._compile.seeds import next_seed
 from onnx_bridge._compile.values import fitted
 from onnx_bridge._graph.errors import IndexOutOfRangeError
 from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.trace import NeedsCut
 
@@ -74,7 +75,7 @@ class Executable:
         self.last_call = 0
         self._lock = threading.Lock()
         self._random, self._poller = is_random(plan), Poller()
-        self._loops = any(node.subgraphs and node.kind != "If" for node in every_node(plan))
+        self._loops = any(node.subgraphs and not node.has(Trait.BRANCHES) for node in every_node(plan))
         self._assumes = any(fault.message is None for fault in blueprint.faults)
         self._shardings = list(map(placement.sharding, blueprint.shapes))
         self._fixed = [(at, number) for at, number in enumerate(blueprint.numbers) if at not in blueprint.capacities]

@@ -16,6 +16,7 @@ class Trait(enum.Flag):
     SCATTERS = enum.auto()  # its result has the shape of its first input, whatever the sizes of the others
     BRANCHES = enum.auto()  # its first input picks one of its subgraphs
     LOOPS = enum.auto()  # its inputs are a trip count, a condition and the carried values, as its body's are
+    RESUMES = enum.auto()  # it runs some turns of a loop that the host drives, so it cannot be cut out itself
     EDITS_SEQUENCE = enum.auto()  # it handles the list that is its first input, and no element's contents
     PICKS_PIECE = enum.auto()  # it gives one element of that list
     SPREADS = enum.auto()  # it lines its first input up with the list that is its second, for a loop to read

@@ -277,7 +277,7 @@ def loop(
     return _compiled(attempt, "its carried values", unrolled if can_unroll else None)
 
 
-@op("jaxops::LoopChunk", container=True, layout=layouts.transparent)
+@op("jaxops::LoopChunk", traits=Trait.RESUMES, container=True, layout=layouts.transparent)
 def loop_chunk(
     start: Value, stop: Value, going: Value, *carried: Value, body: Graph, obeys: bool, values: Values
 ) -> tuple[Value, ...]:

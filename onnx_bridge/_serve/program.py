@@ -14,6 +14,7 @@ from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Node
+from onnx_bridge._graph.traits import Trait
 from onnx_bridge._serve.forecast import Forecast
 from onnx_bridge._serve.host_steps import HostStep, host_step
 from onnx_bridge._serve.stage import Stage
@@ -112,7 +113,7 @@ class Program:
                 return  # another thread has planned again already
             # A node inside a compiled branch or loop can be cut out only once the host drives that.
             node = next(top for top in self.graph.nodes if cut.node in top.with_inner())
-            if node.kind == "jaxops::LoopChunk":
+            if node.has(Trait.RESUMES):
                 raise cut
             if node in self._forced:
                 raise ExecutionError(f"{cut.node.origin} cannot be run: {cut.reason}") from cut
