@@ -59,7 +59,23 @@ void multiply_tile(const BlockPanel& panel, int64_t column, const RoundedRows& r
   for (int64_t block = 0, at = 0; block < p.blocks; ++block, own += stride) {
     Ints sums[Rows][Vectors];
     EACH_ROW EACH_VECTOR sums[r][v] = splat(-middle * own[r].sum);
-    for (const int64_t end = at + p.block_size; at < end; codes += p.word_step) {
+    const int64_t end = at + p.block_size;
+    // Without VNNI, 32 products of short codes are summed in 16 bits first: 16 * 15 * 128 fits.
+    while (!Vnni && CodeBits < 8 && Rows == 1 && at + 32 <= end) {
+      Ints halves[Vectors] = {};
+      UNROLL
+      for (int word = 0; word < CodeBits; ++word, codes += p.word_step) {
+        for (int v = 0; v < Vectors; v += kLine / kVectorBytes) prefetch(codes + v * p.vector_step, 4096);
+        UNROLL
+        for (int shift = 0; shift < 8; shift += CodeBits, at += 4) {
+          const Ints quad = splat(load<int32_t>(input + at));
+          EACH_VECTOR halves[v] =
+              dot_half_quads(halves[v], quads_of<CodeBits>(load<Bits>(codes + v * p.vector_step), shift), quad);
+        }
+      }
+      EACH_VECTOR sums[0][v] = dot_pairs(sums[0][v], halves[v], splat(0x10001));
+    }
+    for (; at < end; codes += p.word_step) {
       if constexpr (Rows == 1 || CodeBits < 8) EACH_VECTOR prefetch(codes + v * p.vector_step, 4096);
       UNROLL
       for (int shift = 0; shift < 8; shift += CodeBits, at += 4) {
