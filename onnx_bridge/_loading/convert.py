@@ -18,7 +18,7 @@ from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, ValueType
 from onnx_bridge._loading.attributes import check_adapter, check_schema, decode_attribute, find_schema
 from onnx_bridge._loading.files import ModelFile
-from onnx_bridge._loading.structure import check_expansion, node_name, sorted_nodes
+from onnx_bridge._loading.structure import check_expansion, constant_name, node_name, sorted_nodes
 from onnx_bridge._loading.tensors import decode_sparse, decode_tensor
 
 Place: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto | onnx.AttributeProto  # where a file stores a constant
@@ -104,19 +104,17 @@ class Converter:
 
     def _graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
         fed = () if scope.depth else self._fed
-        initialized = {tensor.name for tensor in (*proto.initializer, *(s.values for s in proto.sparse_initializer))}
-        inputs = [value.name for value in proto.input if value.name not in initialized or value.name in fed]
+        # Of several constants with one name, the last counts: dense initializers, sparse ones, then Constant nodes.
+        stored: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {each.name: each for each in proto.initializer}
+        stored.update((each.values.name, each) for each in proto.sparse_initializer)
+        inputs = [value.name for value in proto.input if value.name not in stored or value.name in fed]
         graph = Graph([self._define(name, scope) for name in inputs], [], [])
-        for tensor in {each.name: each for each in proto.initializer}.values():  # of two with one name, the last
-            if tensor.name not in fed:
-                value = None if scope.depth else self._file.weights.get(tensor.name)
-                value = decode_tensor(tensor, self._file.path) if value is None else value
-                self._constant(tensor.name, value, tensor, scope)
-        for sparse in proto.sparse_initializer:
-            if sparse.values.name not in fed:
-                self._constant(sparse.values.name, decode_sparse(sparse, self._file.path), sparse, scope)
+        replaced = {*fed, *map(constant_name, proto.node)}
+        for name, tensor in stored.items():
+            if name not in replaced:
+                self._constant(name, self._initializer(tensor, scope), tensor, scope)
         self._declare(proto.input, scope)
-        self._nodes(proto.node, scope, graph.nodes)
+        self._nodes([node for node in proto.node if constant_name(node) not in fed], scope, graph.nodes)
         for value in proto.output:
             if not scope.names.get(value.name):
                 raise ValueError(f"the graph's output '{value.name}' is not defined")
@@ -124,6 +122,12 @@ class Converter:
         graph.output_types = [ValueType.from_proto(value.type) for value in proto.output]
         self._declare([*proto.output, *proto.value_info], scope)
         return graph
+
+    def _initializer(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, scope: _Scope) -> HostArray:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return decode_sparse(tensor, self._file.path)
+        value = None if scope.depth else self._file.weights.get(tensor.name)
+        return decode_tensor(tensor, self._file.path) if value is None else value
 
     def _declare(self, values: Sequence[onnx.ValueInfoProto], scope: _Scope) -> None:
         for value in values:

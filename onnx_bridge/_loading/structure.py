@@ -46,8 +46,18 @@ def reads(node: onnx.NodeProto) -> set[str]:
     return names - {""}
 
 
+def constant_name(node: onnx.NodeProto) -> str | None:
+    """The value that a Constant node defines, or None for any other node."""
+    is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+    return node.output[0] if is_constant and node.output else None
+
+
 def sorted_nodes(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
-    """The nodes with each after those that it depends on. A sorted file keeps its order."""
+    """The nodes with each after those that it depends on. A sorted file keeps its order.
+
+    Of several Constant nodes that define one name, the last counts, as in ONNX Runtime.
+    """
+    nodes = list({constant_name(node) or at: node for at, node in enumerate(nodes)}.values())
     producers: dict[str, int] = {}
     for at, node in enumerate(nodes):
         for name in filter(None, node.output):

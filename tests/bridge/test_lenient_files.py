@@ -20,6 +20,14 @@ def test_the_last_of_two_initializers_counts():
     assert_same(run(model, {"x": X}), [3 * X])
 
 
+@pytest.mark.parametrize("first", ["{ w = Constant <value_float = 2.0> ()", "<float w = {2}> {"])
+def test_the_last_definition_of_a_constant_counts(first):
+    model = parse(
+        f"g (float[2, 3] x) => (y) {first} t = Add(x, w)  w = Constant <value_float = 3.0> ()  y = Mul(t, w) }}"
+    )
+    assert_same([run(model, {"x": X}), onnxruntime_outputs(model, {"x": X})], [[(X + 3) * 3]] * 2)
+
+
 def test_a_domain_that_is_not_imported_has_its_newest_version():
     model, feed = single("LabelEncoder", [3, 4], domain="ai.onnx.ml", keys_int64s=[4, 3], values_floats=[0.5, 2.0])
     del model.opset_import[1]
