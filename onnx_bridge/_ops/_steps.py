@@ -122,9 +122,10 @@ def _product(a_scale: Plain, b_scale: Plain, *, alpha: float) -> Plain:
 
 
 def batch_norm(result: Result, *parameters: Plain, epsilon: float) -> Epilogue | None:
-    channels = (result.pending.held[-1],)
+    channels = result.pending.shape[-1:]
     if (
         not result.is_first
+        or not isinstance(channels[0], int)
         or result.dtype != np.float32
         or result.channel_axis != 1
         or any(each.shape != channels for each in parameters)

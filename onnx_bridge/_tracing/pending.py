@@ -154,8 +154,9 @@ class Result:
         if isinstance(other, SizeArray) or not 0 <= other.ndim <= self.value.ndim:
             return None
         held, shape = self.pending.held, (1,) * (self.value.ndim - other.ndim) + tuple(other.shape)
-        vector = tuple(held[-1] if axis == self.channel_axis else 1 for axis in range(len(shape)))
-        if all(isinstance(size, int) for size in shape) and shape in ((1,) * len(shape), vector):
+        vector = tuple(self.pending.shape[-1] if axis == self.channel_axis else 1 for axis in range(len(shape)))
+        is_static = all(isinstance(size, int) for size in shape)
+        if is_static and (set(shape) <= {1} or (isinstance(self.pending.shape[-1], int) and shape == vector)):
             values = raw(trace.to_device(layouts.settled(computed(other))))
             return values.reshape(() if values.size == 1 else -1)
         if len(shape) < 2 or any(getattr(size, "traced", False) for size in (*shape, *self.value.shape)):
@@ -166,4 +167,6 @@ class Result:
         elif not all(map(equal, shape, self.value.shape)):
             return None
         base = layouts.base_of(computed(other), permutation)
-        return raw(base) if raw(base).shape == held and isinstance(base, (Padded, Array)) else None
+        if raw(base).shape != held or not isinstance(base, (Padded, Array)):
+            return None
+        return raw(base).ravel() if held != self.pending.held and held[0] == 1 else raw(base)  # one sample's vector

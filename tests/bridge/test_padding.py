@@ -90,7 +90,7 @@ def random_links(seed):
 def test_random_chains_give_the_same_exact_and_padded(seed):
     model, rng = chain(random_links(seed)), np.random.default_rng(seed)
     exact, padded = InferenceSession(model, buckets=False), padded_session(model, ["batch", "length"])
-    for batch, length in [(2, 5), (3, 8), (2, 9), (2, 1), (2, 0)]:
+    for batch, length in [(2, 5), (3, 7), (3, 8), (2, 9), (2, 1), (2, 0)]:
         feed = {"x": rng.standard_normal((batch, 4, length), np.float32)}
         with hostile_padding():
             assert_same(padded.run(None, feed), exact.run(None, feed), atol=1e-4)

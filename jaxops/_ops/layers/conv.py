@@ -15,7 +15,7 @@ from jaxops._core.weights import prepared
 from jaxops._core.windows import PerAxis
 from jaxops._kernels.cpu.conv import Activated, Depthwise, can_activate, can_fuse
 from jaxops._kernels.epilogue import Epilogue, with_bias
-from jaxops._kernels.problems import Codes
+from jaxops._kernels.problems import Codes, Conv
 from jaxops._ops.conv_plan import ConvPlan, Images, check_bias, plan_conv, plan_conv_transpose, plan_quantized_conv
 from jaxops._ops.layers.identity import Identity
 from jaxops._ops.layers.integers import single
@@ -109,7 +109,11 @@ def _layer(
         x = padded(filled, (x.shape[0], *filled.shape[1:]))
     data: Array | Activated | Depthwise
     before, steps = (x.compute, x.epilogue) if isinstance(x, Pending) else (None, ())
-    if isinstance(before, Launch) and can_fuse(before.kernel, before.problem, steps, kernel, problem):
+    if (
+        isinstance(before, Launch)
+        and isinstance(before.problem, Conv)
+        and can_fuse(before.kernel, before.problem, steps, kernel, problem)
+    ):
         data = Depthwise(cast(Array, before.x), cast(Array, before.prepared), steps, before.sizes, before.problem)
         sizes = None
     elif isinstance(before, Identity) and can_activate(steps, kernel, problem):
