@@ -82,19 +82,15 @@ def best(kernels: Sequence[Kernel[P]], problem: P) -> Kernel[P]:
 
 @dataclasses.dataclass(frozen=True)
 class Kind(Generic[P]):
-    """A kind of workload: the words that describe one, and all its kernels.
-
-    `retired` names kernels of earlier releases. A schedule may still hold them, and gets the built-in rule.
-    """
+    """A kind of workload: the words that describe one, and all its kernels."""
 
     name: str
     params: Sequence[str]
     kernels: Sequence[Kernel[P]]
-    retired: Sequence[str] = ()
 
     @property
     def lowerings(self) -> tuple[str, ...]:
-        return (*(each.name for each in self.kernels), *self.retired)
+        return tuple(each.name for each in self.kernels)
 
     def choose(self, problem: P) -> Kernel[P]:
         """The schedule's kernel, or else the built-in rule's. Pass it to `jit` as a static argument."""

@@ -15,33 +15,24 @@ from jaxops._kernels.xla import attention, blocks, conv, dense, integer_conv, in
 
 _WINDOW = ("batch", "size", "in_channels", "out_channels", "kernel", "strides", "dilations", "groups", "dtype")
 
-CONV = Kind("conv", _WINDOW, (*conv.KERNELS, volumes.SLICES, *cpu_conv.KERNELS), retired=("matmul_nchw", "broadcast"))
+CONV = Kind("conv", _WINDOW, (*conv.KERNELS, volumes.SLICES, *cpu_conv.KERNELS))
 CONV_TRANSPOSE = Kind("conv_transpose", _WINDOW, (*conv.TRANSPOSED_KERNELS, cpu_conv.NATIVE, cpu_conv.SUBPIXEL))
-MATMUL = Kind(
-    "matmul", ("m", "k", "n", "dtype"), (dense.PLAIN, dense.COLUMNS, *cpu_dense.KERNELS), retired=("transposed",)
-)
+MATMUL = Kind("matmul", ("m", "k", "n", "dtype"), (dense.PLAIN, dense.COLUMNS, *cpu_dense.KERNELS))
 ATTENTION = Kind(
     "attention",
     ("query", "key", "value", "dtype", "masked", "biased", "causal"),
     (*attention.KERNELS, cuda_attention.PALLAS, cpu_attention.NATIVE),
-    retired=("fused",),
 )
-QUANTIZED_MATMUL = Kind(
-    "quantized_matmul", ("batch", "m", "k", "n"), (*integer_matmul.KERNELS, cpu_integers.MATMUL), retired=("mixed",)
-)
+QUANTIZED_MATMUL = Kind("quantized_matmul", ("batch", "m", "k", "n"), (*integer_matmul.KERNELS, cpu_integers.MATMUL))
 QUANTIZED_CONV = Kind(
     "quantized_conv",
     _WINDOW,
     (integer_conv.FLOAT32, integer_patches.INT8, cpu_integers.CONV, cpu_integers.WINOGRAD, cpu_integers.DEPTHWISE),
 )
 PACKED_MATMUL = Kind(
-    "packed_matmul",
-    ("m", "k", "n", "bits", "dtype"),
-    (*blocks.KERNELS, cuda_blocks.PALLAS, *cpu_blocks.KERNELS),
-    retired=("words",),
+    "packed_matmul", ("m", "k", "n", "bits", "dtype"), (*blocks.KERNELS, cuda_blocks.PALLAS, *cpu_blocks.KERNELS)
 )
 COMPILER = Kind("compiler", ("nodes", "inputs"), options.KERNELS)
 
 _ALL: list[Kind[Any]] = [CONV, CONV_TRANSPOSE, MATMUL, ATTENTION, QUANTIZED_MATMUL, QUANTIZED_CONV, PACKED_MATMUL]
-_ALL += [COMPILER, Kind("batch", ("inputs", "work"), (), retired=("whole", "parts"))]
-KINDS = {kind.name: kind for kind in _ALL}
+KINDS = {kind.name: kind for kind in (*_ALL, COMPILER)}

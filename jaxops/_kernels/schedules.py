@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -30,6 +30,7 @@ class Schedule:
     The first source that has an answer wins. Within a file or dictionary, an entry that names the node beats
     one that does not, and otherwise the earlier entry wins. What nothing answers gets the built-in rule.
     A function receives a `Workload` and returns a lowering, or None. One that cannot compute it is no answer.
+    Names may have any letter case, except a node's. One that is not known gives a warning, and is no answer either.
 
     >>> schedule = jaxops.Schedule({"entries": [{"kind": "conv", "lowering": "direct"}]})
     >>> schedule(jaxops.Workload("conv", {}, candidates=("direct", "matmul"), default="matmul"))
@@ -41,13 +42,14 @@ class Schedule:
 
     def __call__(self, workload: Workload) -> str | None:
         for source in self._sources:
-            if (lowering := source(workload)) in workload.candidates:
+            if (answer := source(workload)) is None:
+                continue
+            if not isinstance(answer, str):
+                raise ScheduleError(f"a schedule function must return a lowering's name or None, got {answer!r}")
+            if (lowering := _name(answer)) in workload.candidates:
                 return lowering
-            if lowering is not None and not any(lowering in kind.lowerings for kind in KINDS.values()):
-                raise ScheduleError(
-                    f"a schedule function chose {lowering!r} for a {workload.kind} workload, "
-                    f"whose candidates are {', '.join(workload.candidates)}"
-                )
+            if not any(lowering in kind.lowerings for kind in KINDS.values()):
+                _warn_of(f"a schedule function, for a {workload.kind},", "lowering", answer, workload.candidates)
         return None
 
 
@@ -91,18 +93,16 @@ class _Table:
 
     def __init__(self, content: Any, label: str) -> None:
         self._label = label
-        _check_fields(content, label, {"version": int, "device": Mapping, "entries": list, "about": Mapping})
+        content = _fields(content, label, {"version": int, "device": Mapping, "entries": list, "about": Mapping})
         if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
             raise ScheduleError(f"{label} has version {content['version']}; this release reads {FORMAT_VERSION}")
         if "entries" not in content:
             raise ScheduleError(f'{label} has no "entries"')
-        self._device = content.get("device", {})
-        _check_fields(self._device, f'{label}, "device"', {"platform": str, "kind": str})
-        if self._device.get("platform", "cpu") not in PLATFORMS:
+        self._device = _fields(content.get("device", {}), f'{label}, "device"', {"platform": str, "kind": str})
+        if _name(self._device.get("platform", "cpu")) not in PLATFORMS:
             raise ScheduleError(f'{label}, "device": the platform must be one of {", ".join(PLATFORMS)}')
-        for number, entry in enumerate(content["entries"], 1):
-            _check_entry(entry, f"{label}, entry {number}")
-        self._entries = sorted(content["entries"], key=lambda entry: "node" not in entry)
+        entries = [_entry(entry, f"{label}, entry {number}") for number, entry in enumerate(content["entries"], 1)]
+        self._entries = sorted(filter(None, entries), key=lambda entry: "node" not in entry)
 
     @classmethod
     def read(cls, source: object) -> "_Table":
@@ -127,7 +127,7 @@ class _Table:
                 entry.get("kind", workload.kind) == workload.kind
                 and entry.get("node", workload.node) == workload.node
                 and entry["lowering"] in workload.candidates
-                and all(workload.params.get(name) == value for name, value in entry.get("workload", {}).items())
+                and all(workload.params.get(name) == value for name, value in entry["workload"].items())
             ):
                 return entry["lowering"]
         return None
@@ -137,42 +137,66 @@ class _Table:
         here = {"platform": platform}
         if platform in ("cpu", jax.default_backend()):
             here = _describe_device(jax.local_devices(backend=platform)[0])
-        if all(here.get(field, value) == value for field, value in self._device.items()):
+        if all(_name(here.get(field, value)) == _name(value) for field, value in self._device.items()):
             return True
         made_for = " ".join(self._device.values())
         warnings.warn(f"{self._label} was made for {made_for}, not this {platform}; it is not used", stacklevel=2)
         return False
 
 
-def _check_fields(content: object, label: str, fields: Mapping[str, type]) -> None:
+def _name(typed: str) -> str:
+    return typed.strip().lower()
+
+
+def _by_name(content: Mapping[str, object], label: str) -> dict[str, Any]:
+    named = {_name(key): value for key, value in content.items()}
+    if len(named) < len(content):
+        raise ScheduleError(f"{label} has a field twice, among {', '.join(content)}")
+    return named
+
+
+def _fields(content: object, label: str, fields: Mapping[str, type]) -> dict[str, Any]:
+    """An object's fields, which must be among `fields` and have those types."""
     if not isinstance(content, Mapping):
         raise ScheduleError(f"{label} must be an object, got {type(content).__name__}")
-    for name, value in content.items():
+    named = _by_name(content, label)
+    for name, value in named.items():
         if name not in fields:
             raise ScheduleError(f"{label} has an unknown field {name!r}; the fields are {', '.join(fields)}")
         if not isinstance(value, fields[name]):
             expected = {int: "a whole number", str: "a string", list: "a list"}.get(fields[name], "an object")
             raise ScheduleError(f"{label}: {name!r} must be {expected}, got {value!r}")
+    return named
 
 
 def _is_sizes(value: object) -> bool:
     return all(map(_is_sizes, value)) if isinstance(value, list) else isinstance(value, int)
 
 
-def _check_entry(entry: Any, label: str) -> None:
+def _entry(content: object, label: str) -> dict[str, Any] | None:
+    """An entry with its names in lower case, or None if one of them is not known."""
     fields = {"kind": str, "node": str, "workload": Mapping, "lowering": str, "milliseconds": Mapping}
-    _check_fields(entry, label, fields)
+    entry = _fields(content, label, fields)
     if "lowering" not in entry or not entry.keys() & {"kind", "node"}:
         raise ScheduleError(f'{label} needs a "lowering", and a "kind" or a "node"')
-    if "kind" in entry and entry["kind"] not in KINDS:
-        raise ScheduleError(f"{label} has the unknown kind {entry['kind']!r}; the kinds are {', '.join(KINDS)}")
-    kinds = [KINDS[entry["kind"]]] if "kind" in entry else list(KINDS.values())
-    lowerings = dict.fromkeys(name for kind in kinds for name in kind.lowerings)
-    if entry["lowering"] not in lowerings:
-        raise ScheduleError(f"{label} has the unknown lowering {entry['lowering']!r}; use {', '.join(lowerings)}")
-    params = dict.fromkeys(name for kind in kinds for name in kind.params)
-    for name, value in entry.get("workload", {}).items():
-        if name in params and not (isinstance(value, str) if name == "dtype" else _is_sizes(value)):
+    entry |= {field: _name(entry[field]) for field in ("kind", "lowering") if field in entry}
+    entry["workload"] = workload = _by_name(entry.get("workload", {}), label)
+    kinds = [kind for kind in KINDS.values() if entry.get("kind", kind.name) == kind.name]
+    for what, names, known in (
+        ("kind", [] if kinds else [entry["kind"]], list(KINDS)),
+        ("lowering", [entry["lowering"]], [name for kind in kinds for name in kind.lowerings]),
+        ("workload field", workload, [name for kind in kinds for name in kind.params]),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            _warn_of(label, what, unknown[0], known)
+            return None
+    for name, value in workload.items():
+        if not (isinstance(value, str) if name == "dtype" else _is_sizes(value)):
             raise ScheduleError(f"{label}: the workload's {name!r} cannot be {value!r}")
-        if name not in params:
-            raise ScheduleError(f"{label}: a workload has no {name!r}; it has {', '.join(params)}")
+        workload[name] = _name(value) if name == "dtype" else value
+    return entry
+
+
+def _warn_of(label: str, what: str, name: str, known: Iterable[str]) -> None:
+    choices = ", ".join(dict.fromkeys(known))
+    warnings.warn(f"{label} names the unknown {what} {name!r}, so it is ignored; use {choices}", stacklevel=3)

@@ -47,7 +47,7 @@ def tune(
             session.run(None, feed)
             trials.update(find_trials(session, feed))
     entries = schedule["entries"]
-    done = {workload_key(entry.get("kind", ""), entry.get("workload", {})) for entry in entries}
+    done = {workload_key(entry.get("kind", "").lower(), entry.get("workload", {})) for entry in entries}
     pending, rows = [trial for key, trial in trials.items() if key not in done], []
     _write(schedule, output)
     with Steps(len(pending)) as steps:
@@ -83,13 +83,15 @@ def _before_and_after(sessions: list[InferenceSession], feed: Feed, sizes: dict[
     return f"{title} takes {before} with the built-in rules, and {after} with the schedule."
 
 
-def _opened(path: Path, empty: dict[str, object]) -> dict[str, Any]:
+def _opened(path: Path, empty: dict[str, Any]) -> dict[str, Any]:
     """The schedule at `path` if there is one, which must be for the device of `empty`; else a new one."""
     if not path.exists():
         return {**empty, "about": describe_machine()}
     jaxops.Schedule(path)
-    schedule = json.loads(path.read_bytes())
-    if schedule.get("device", empty["device"]) != empty["device"]:
+    schedule = json.loads(path.read_bytes(), object_hook=lambda each: {k.strip().lower(): v for k, v in each.items()})
+    if any(
+        name.strip().lower() != empty["device"][field].lower() for field, name in schedule.get("device", {}).items()
+    ):
         raise InputError(f"'{path}' is a schedule for another device; choose another --output")
     return schedule
 

@@ -79,15 +79,7 @@ def test_another_devices_schedule_warns_and_falls_back():
         ({"version": 2, "entries": []}, "version 2"),
         ({"version": "1", "entries": []}, "'version' must be a whole number"),
         ({"entires": []}, "unknown field 'entires'"),
-        (
-            table({"kind": "conv", "lowering": "direct"}, {"kind": "conv", "lowering": "fft"}),
-            "entry 2 has the unknown lowering 'fft'",
-        ),
-        (table({"kind": "Conv", "lowering": "direct"}), "entry 1 has the unknown kind 'Conv'"),
-        (
-            table({"kind": "conv", "lowering": "direct", "workload": {"kernels": 3}}),
-            "entry 1: a workload has no 'kernels'",
-        ),
+        (table({"kind": "conv", "Kind": "conv", "lowering": "direct"}), "entry 1 has a field twice"),
         (table({"kind": "conv", "lowering": "direct", "workload": {"kernel": ["3", 3]}}), "entry 1: .*'kernel' cannot"),
         (table({"lowering": "direct"}), "entry 1 needs"),
         (table("direct"), "entry 1 must be an object"),
@@ -100,14 +92,42 @@ def test_a_malformed_schedule_names_the_entry(content, message):
         onnx_bridge.InferenceSession(classifier(), schedule=content)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("typed", [str.upper, str.title])
+def test_names_have_any_letter_case_except_a_nodes(typed):
+    with jaxops.use_platform("cpu"):
+        assert jaxops.Schedule(json.loads(typed(VERSION_1)))(WORKLOAD) == "matmul"
+    assert jaxops.Schedule(lambda _: typed(" winograd"))(WORKLOAD) == "winograd"
+    assert jaxops.Schedule(table({"node": typed("stem"), "lowering": "matmul"}))(WORKLOAD) is None
+    by_type = table({"kind": "conv", "workload": {"dtype": typed("float32")}, "lowering": "matmul"})
+    assert jaxops.Schedule(by_type)(jaxops.Workload("conv", {"dtype": "float32"}, ("matmul",), "direct")) == "matmul"
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"kind": "conv", "lowering": "fft"}, "lowering 'fft'"),
+        ({"node": "stem", "lowering": "fft"}, "lowering 'fft'"),
+        ({"kind": "convolution", "lowering": "matmul"}, "kind 'convolution'"),
+        ({"kind": "conv", "lowering": "matmul", "workload": {"kernels": 3}}, "workload field 'kernels'"),
+    ],
+)
+def test_an_unknown_name_warns_and_spoils_no_other_entry(entry, message):
+    with pytest.warns(UserWarning, match=f"entry 1 names the unknown {message}"):
+        assert jaxops.Schedule(table(entry))(WORKLOAD) is None
+        assert jaxops.Schedule(table(entry, {"kind": "conv", "lowering": "winograd"}))(WORKLOAD) == "winograd"
+
+
 def test_a_function_must_name_a_lowering():
     assert jaxops.Schedule(lambda _: "shifted")(WORKLOAD) is None
-    with pytest.raises(jaxops.ScheduleError, match="chose 'fft'"):
-        jaxops.Schedule(lambda _: "fft")(WORKLOAD)
+    with pytest.warns(UserWarning, match="unknown lowering 'fft'"):
+        assert jaxops.Schedule(lambda _: "fft")(WORKLOAD) is None
+    with pytest.raises(jaxops.ScheduleError, match="name or None, got 3"):
+        jaxops.Schedule(lambda _: 3)(WORKLOAD)
 
 
 def test_a_models_schedule_opens_without_the_bridge():
-    chosen = {"matmul": "plain", "packed_matmul": "packed", "batch": "whole", "compiler": "eigen"}
+    chosen = {"matmul": "plain", "packed_matmul": "packed", "compiler": "eigen"}
     entries = [{"kind": kind, "lowering": lowering} for kind, lowering in chosen.items()]
     program = f"import sys, jaxops; jaxops.Schedule({{'entries': {entries}}}); assert 'onnx_bridge' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -126,10 +146,11 @@ RELEASED = {
 }
 
 
-def test_every_released_lowering_still_loads_and_a_retired_one_gets_the_built_in_rule(rng):
+@pytest.mark.filterwarnings("ignore:.*names the unknown")
+def test_every_released_lowering_still_loads_and_one_that_is_gone_gets_the_built_in_rule(rng):
     entries = [{"kind": kind, "lowering": name} for kind, names in RELEASED.items() for name in names.split()]
     jaxops.Schedule(table(*entries))
     model, feed = classifier(), {"image": rng.standard_normal((1, 3, 4, 4), np.float32)}
-    retired = {"conv": "broadcast", "matmul": "transposed"}
-    for schedule in (table(*entries[::-1]), lambda workload: retired.get(workload.kind)):
+    gone = {"conv": "broadcast", "matmul": "transposed"}
+    for schedule in (table(*entries[::-1]), lambda workload: gone.get(workload.kind)):
         assert_same(run(model, feed, schedule=schedule), onnxruntime_outputs(model, feed))
