@@ -12,7 +12,7 @@ import onnx_bridge
 from benchmarks import catalogue
 from onnx_bridge._cli.tools.oracle import onnxruntime_session
 from onnx_bridge._cli.tools.timing import interleaved
-from onnx_bridge._serve import background
+from onnx_bridge._compile import threads
 
 SENTENCES = 50  # under the 64 executables that a stage keeps, so that the exact session is warm the second time
 SETTLING_PASSES = 6
@@ -41,7 +41,7 @@ def stream() -> None:
     # Every shape comes once a pass, far too rarely to earn an exact stage, but some ranges earn a smaller one.
     for _ in range(SETTLING_PASSES):
         passes["padded"]()
-        background.wait()
+        threads.wait()
     print(sessions["padded"].explain())
     warm = interleaved(passes, rounds=3, burst=0)
     for name, timing in warm.items():

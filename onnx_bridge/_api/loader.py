@@ -1,27 +1,30 @@
 """From what a session is given to an optimised model, with the signature that the file declares."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import numpy as np
 import onnx
 
-from jaxops.extend import thread_limit
+import jaxops
+from jaxops.extend import current_instructions, current_platform, thread_limit
 from onnx_bridge._api.compat.options import ModelMetadata, SessionOptions
 from onnx_bridge._api.compat.overrides import read_with_options
 from onnx_bridge._api.custom import CustomOps
 from onnx_bridge._api.imported import Imported
-from onnx_bridge._compile.interrupts import Interruptible
+from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._graph.errors import ExecutionError, InputError
 from onnx_bridge._graph.nodes import Model
 from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.files import ModelFile, ModelSource
 from onnx_bridge._passes import optimize
+
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +60,22 @@ class Loader:
         self._options, self._outputs, self._custom_ops = options, outputs, custom_ops
         self._name, self._merge_weights = name, merge_weights
         self.threads: int = max(getattr(options, "intra_op_num_threads", 0), 0)  # 0 for every core
+        self._platform, self._instructions = current_platform(), current_instructions()
         self._source: ModelSource | None = None
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """A block that Ctrl-C stops, and in which a lack of memory is blamed on the model."""
+    def work(self, function: Callable[[], _Result]) -> _Result:
+        """`function()`, so that Ctrl-C ends the wait for it, and a lack of memory is blamed on the model."""
+
+        def as_configured() -> _Result:
+            with (
+                jaxops.use_platform(self._platform),
+                jaxops.use_instructions(self._instructions),
+                thread_limit(self.threads),
+            ):
+                return function()
+
         try:
-            with Interruptible(), thread_limit(self.threads):
-                yield
+            return call_interruptibly(as_configured)
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -90,7 +101,9 @@ class Loader:
         return self._import(read_with_options(self._source, self._options), fed).model
 
     def optimized(self, model: Model) -> Model:
+        stop_if_abandoned()
         optimize(model, merge_weights=self._merge_weights)
+        stop_if_abandoned()
         return model
 
     def _import(self, file: ModelFile, fed: Collection[str]) -> Imported:

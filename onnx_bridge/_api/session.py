@@ -22,17 +22,19 @@ from onnx_bridge._api.custom import CustomOps
 from onnx_bridge._api.explain import describe_steps, step_lines
 from onnx_bridge._api.feeds import check_names, checked_value, widened
 from onnx_bridge._api.keywords import ScheduleSources, checked_buckets, checked_schedule, checked_sizes
-from onnx_bridge._api.loader import Loader
+from onnx_bridge._api.loader import Loader, Signature
 from onnx_bridge._api.samples import check_dimensions
 from onnx_bridge._api.stores import CompiledFolder, open_store
 from onnx_bridge._api.warmup import Progress, warm_up
 from onnx_bridge._compile import disk_cache, forks
 from onnx_bridge._compile.environment import Call, Environment
+from onnx_bridge._compile.interrupts import has_x64
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.placement import MeshPlacement, Placement, find_device
 from onnx_bridge._compile.values import handed_over, start_fetching, to_device_array
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.nodes import Model
 from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.files import ModelSource
 from onnx_bridge._serve.ahead import start_ahead
@@ -105,12 +107,7 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, (str, os.PathLike)) else None
         self._name = self._model_path or "the model"
         self._loader = Loader(self._options, outputs, custom_ops, name=self._name, merge_weights=not weight_sharding)
-        with self._loader.working():
-            disk_cache.heal()
-            model, self._signature = self._loader.read(path_or_bytes)
-            if isinstance(placement, MeshPlacement):
-                placement.check_rules(model.constants)
-            model = self._loader.optimized(model)
+        model, self._signature = self._loader.work(functools.partial(self._load, path_or_bytes, placement))
         self._inputs, self._defaults = self._signature.inputs, self._signature.defaults
         self._positions = {name: at for at, (name, _) in enumerate(self._signature.outputs)}
         self._also_accepted = {*self._signature.unused, *self._defaults}
@@ -120,17 +117,26 @@ class InferenceSession:
         background = background and threads != 1 and os.environ.get("JAXOPS_BACKGROUND", "").strip() != "0"
         settings = (buckets is not False, checked_buckets(buckets, self._inputs), precision, checked_schedule(schedule))
         keeps = bool(self._options.enable_cpu_mem_arena)
-        with self._loader.working():
-            self._start(
-                Environment(model, placement, *settings, threads=threads, background=background, keeps_memory=keeps)
-            )
+        self._start(
+            Environment(model, placement, *settings, threads=threads, background=background, keeps_memory=keeps)
+        )
         if self._profile is not None:
             self._profile.record("session_initialization", self._profile.origin)
             weakref.finalize(self, self._profile.end)
 
+    def _load(self, source: ModelSource, placement: Placement) -> tuple[Model, Signature]:
+        disk_cache.heal()
+        model, signature = self._loader.read(source)
+        if isinstance(placement, MeshPlacement):
+            placement.check_rules(model.constants)
+        return self._loader.optimized(model), signature
+
     def _start(self, environment: Environment) -> None:
-        self._environment, self._program = environment, self._main_program(environment, self._folder)
-        start_ahead(self._program, environment, self._inputs)
+        def started() -> Program:
+            start_ahead(program := self._main_program(environment, self._folder), environment, self._inputs)
+            return program
+
+        self._program, self._environment = self._loader.work(started), environment
         self._variants: dict[frozenset[str], Program] = {}
 
     def _main_program(self, environment: Environment, folder: CompiledFolder | None = None) -> Program:
@@ -142,11 +148,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: RunOptions | None = None
     ) -> list[Value]:
         """Compute the named outputs, by default all. They are new, writable NumPy arrays."""
-        with jax.enable_x64(True):
-            call = (
-                self._plain_call if run_options is None else dataclasses.replace(self._plain_call, options=run_options)
-            )
-            return self._run(output_names, input_feed, call, on_device=False)
+        call = self._plain_call if run_options is None else dataclasses.replace(self._plain_call, options=run_options)
+        return self._run(output_names, input_feed, call, on_device=False)
 
     def run_on_device(
         self,
@@ -167,9 +170,7 @@ class InferenceSession:
         """
         if unknown := set(donate) - self._inputs.keys():
             raise InputError(f"donate names {sorted(unknown)}, but the model's inputs are {list(self._inputs)}")
-        with jax.enable_x64(True):
-            call = Call(run_options, frozenset(donate), check_indices)
-            return self._run(output_names, input_feed, call, on_device=True)
+        return self._run(output_names, input_feed, Call(run_options, frozenset(donate), check_indices), on_device=True)
 
     def run_async(
         self,
@@ -193,6 +194,19 @@ class InferenceSession:
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Value], call: Call, *, on_device: bool
     ) -> list[Value]:
+        forks.refuse_if_stranded()
+        was_x64 = has_x64()
+        try:
+            with jax.enable_x64(True):
+                return self._serve(names, feed, call, on_device)
+        except BaseException:
+            if has_x64() != was_x64:  # a signal's handler raised while JAX entered or left that block
+                jax.enable_x64(was_x64).__enter__()
+            raise
+
+    def _serve(
+        self, names: Sequence[str] | None, feed: Mapping[str, Value], call: Call, on_device: bool
+    ) -> list[Value]:
         types, program = self._inputs, self._program
         may_repeat = call is self._plain_call and self._profile is None and type(feed) is dict
         if may_repeat and (repeat := program.repeat) is not None:
@@ -202,7 +216,8 @@ class InferenceSession:
         if type(feed) is not dict or feed.keys() != types.keys():
             check_names(feed, types, self._also_accepted)
             if fed := frozenset(feed.keys() & self._defaults.keys()):
-                types, program = types | {name: self._defaults[name] for name in fed}, self._variant(fed)
+                types = types | {name: self._defaults[name] for name in fed}
+                program = self._variants.get(fed) or self._loader.work(functools.partial(self._variant, fed))
         positions = [self._position(name) for name in names] if names else None
         inputs, whole = {}, self._environment.placement.whole
         for name, declared in types.items():
@@ -241,7 +256,7 @@ class InferenceSession:
         return position
 
     def _variant(self, fed: frozenset[str]) -> Program:
-        with self._loader.working(), self._lock:
+        with self._lock:
             if fed not in self._variants:
                 model = self._loader.optimized(self._loader.read_again(fed))
                 self._variants[fed] = self._main_program(dataclasses.replace(self._environment, model=model))
@@ -271,9 +286,8 @@ class InferenceSession:
             for name, each in given.items()
         }
         check_dimensions(self._inputs, wanted)
-        with jax.enable_x64(True):
-            run = functools.partial(self._run, None, on_device=False)
-            warm_up(run, self._program, environment, self._inputs, example, wanted, progress)
+        run = functools.partial(self._run, None, on_device=False)
+        warm_up(run, self._program, environment, self._inputs, example, wanted, progress)
 
     def explain(self) -> str:
         """The stages, and which node forced each cut.
@@ -345,16 +359,6 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         return list(map(OrtValue, self.run_on_device(output_names, input_dict_ort_values, run_options)))
-
-
-def _refuse_runs_if_stranded() -> None:
-    """Replacing the method in a forked child spares every other process a check in each run."""
-    if forks.is_stranded():
-        InferenceSession._run = forks.refuse  # type: ignore[method-assign]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_refuse_runs_if_stranded)
 
 
 def _described(values: Iterable[tuple[str, ValueType]]) -> list[NodeArg]:

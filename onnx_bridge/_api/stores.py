@@ -82,7 +82,7 @@ def open_store(environment: Environment, folder: CompiledFolder | None) -> Store
         if folder is not None and folder.made_for is None:
             raise InputError(f"the stages cannot be saved, because {error}") from None
         if folder is not None:
-            warnings.warn(f"the stages in '{folder.path}' are not used, because {error}", stacklevel=4)
+            warnings.warn(f"the stages in '{folder.path}' are not used, because {error}", stacklevel=2)
         return None
     if folder is not None and folder.made_for in (None, made_for):
         return Store(folder.path / _STAGES, made_for, weights, placement, writable=folder.made_for is None)
@@ -92,7 +92,7 @@ def open_store(environment: Environment, folder: CompiledFolder | None) -> Store
             for name, now in made_for.items()
             if folder.made_for.get(name) != now
         ]
-        warnings.warn(f"'{folder.path}' is compiled again, because {'; '.join(changes)}", stacklevel=4)
+        warnings.warn(f"'{folder.path}' is compiled again, because {'; '.join(changes)}", stacklevel=2)
     budget = disk_cache.budget()
     if cache is None or sum(value.nbytes for value in environment.model.constants.values()) > budget:
         return None

@@ -1,5 +1,6 @@
 """The `jaxops` command."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from jaxops.extend import describe_kernels
 from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._cli import bench, compare, compile, doctor, generate, inspect, run, tune
 from onnx_bridge._cli.console import complain
-from onnx_bridge._compile import disk_cache, interrupts
+from onnx_bridge._compile import disk_cache, threads
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._graph.errors import BridgeError
 
@@ -67,7 +68,18 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     _keep_compilations()
     warnings.showwarning = _show_warning
-    abandoned = interrupts.abandoned
+    earlier = set(threads.running)
+    try:
+        _run_command()
+    except SystemExit as end:
+        if end.code == 128 + signal.SIGINT or threads.running - earlier:  # an orderly exit would wait for XLA
+            with contextlib.suppress(OSError):  # the reader of a pipe may have gone
+                sys.stdout.flush()
+            os._exit(int(end.code or 0))
+        raise
+
+
+def _run_command() -> None:
     try:
         app()
     except (BridgeError, jaxops.ScheduleError, OSError) as error:
@@ -78,7 +90,3 @@ def main() -> None:
             raise
         complain("error", f"out of memory. {error}")
         sys.exit(2)
-    finally:
-        if interrupts.abandoned > abandoned:  # an orderly exit would wait for XLA
-            sys.stdout.flush()
-            os._exit(128 + signal.SIGINT)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import NoReturn
 
 from onnx_bridge._graph.errors import UnsupportedError
 
@@ -16,17 +15,14 @@ def note_start() -> None:
     _started = True
 
 
-def is_stranded() -> bool:
-    """Whether this process was forked from one in which XLA had started."""
-    return _stranded
-
-
-def refuse(*_: object, **__: object) -> NoReturn:
-    raise UnsupportedError(
-        "this process was forked after JAX had started, and JAX's threads do not survive a fork. Start workers with "
-        "multiprocessing.get_context('spawn'), or create sessions and ask for providers only after the fork "
-        "(with gunicorn, leave out --preload or load the model in post_fork)"
-    )
+def refuse_if_stranded() -> None:
+    """Raise if this process was forked from one in which XLA had started."""
+    if _stranded:
+        raise UnsupportedError(
+            "this process was forked after JAX had started, and JAX's threads do not survive a fork. Start workers "
+            "with multiprocessing.get_context('spawn'), or create sessions and ask for providers only after the fork "
+            "(with gunicorn, leave out --preload or load the model in post_fork)"
+        )
 
 
 def _before_fork() -> None:

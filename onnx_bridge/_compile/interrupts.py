@@ -1,87 +1,81 @@
-"""Making sure that Ctrl-C stops long work. Python delivers it to the main thread only, and only between bytecodes."""
+"""Keeping long work off the main thread, where Ctrl-C or any other signal's handler may raise between two bytecodes.
 
-import _thread
-import contextlib
+Such an exception would leave an import, a cache of JAX's or a session half changed. It would also wait for native code,
+and be dropped in JAX's callback for the garbage collector. So the main thread only waits, and no handler is touched.
+"""
+
 import contextvars
+import itertools
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent import futures
-from types import FrameType
-from typing import Self, TypeVar
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 
+from onnx_bridge._compile.threads import Worker
+
 _Result = TypeVar("_Result")
-_PATIENCE, _BRIEF = 0.25, 0.02  # seconds
-abandoned = 0  # how often Ctrl-C has left XLA at work, which nothing but the end of the process can stop
+_BRIEF = 0.02  # seconds
+_caller_left: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("caller_left")
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+class Cancelled(Exception):
+    """Ends work that is no longer wanted."""
 
 
-class Interruptible:
-    """A block that ends with `KeyboardInterrupt` once Ctrl-C is pressed.
+def call_interruptibly(function: Callable[[], _Result]) -> _Result:
+    """`function()`, with the caller's 64-bit mode and none of its other thread-local settings.
 
-    Python drops an exception that is raised in a garbage collector's callback, and JAX has one. Native code may
-    turn it into another error. So the key press is remembered, and repeated until the block has ended. A program
-    that handles the signal itself is left alone.
-
-    Args:
-        after: seconds for which the block is not watched, so that a short one pays nothing. It must call `poll`.
+    If the caller is interrupted, `function` goes on unseen until its end or its next `stop_if_abandoned`.
     """
+    if threading.current_thread() is not threading.main_thread():
+        return function()
+    results: list[_Result] = []
+    failures: list[BaseException] = []
+    is_x64, context, left = has_x64(), contextvars.copy_context(), threading.Event()
 
-    def __init__(self, *, after: float = 0) -> None:
-        self._due = time.perf_counter() + after
-        self._watching = self._pressed = False
-        self._again: threading.Timer | None = None
-
-    def __enter__(self) -> Self:
-        self.poll()
-        return self
-
-    def poll(self) -> None:
-        if time.perf_counter() >= self._due:
-            self._due = float("inf")
-            if _on_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                self._watching = True
-                signal.signal(signal.SIGINT, self._interrupt)
-
-    def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        self._pressed = True
-        if frame is not None and frame.f_code is Interruptible.__exit__.__code__:
-            return  # it must finish putting the handler back, and then raises
-        self._stop_repeating()
-        self._again = threading.Timer(_PATIENCE, _thread.interrupt_main)
-        self._again.start()
-        raise KeyboardInterrupt
-
-    def _stop_repeating(self) -> None:
-        if self._again is not None:
-            self._again.cancel()
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if not self._watching:
-            return
+    def work() -> None:
+        _caller_left.set(left)
         try:
-            self._stop_repeating()
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            self._stop_repeating()
-        if self._pressed and kind is not KeyboardInterrupt:
-            raise KeyboardInterrupt from None
+            with jax.enable_x64(is_x64):
+                results.append(function())
+        except BaseException as error:
+            failures.extend([] if left.is_set() else [error])  # its traceback refers to this list
 
-
-@contextlib.contextmanager
-def _waiting() -> Iterator[None]:
-    global abandoned
+    worker = Worker(lambda: context.run(work))
     try:
-        yield
-    except KeyboardInterrupt:
-        abandoned += 1
+        if not worker.start():
+            return function()
+        worker.wait()
+    except BaseException:
+        left.set()
         raise
+    if failures:
+        raise failures.pop()
+    return results.pop()
+
+
+def has_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
+def stop_if_abandoned(*_: object) -> None:
+    if (left := _caller_left.get(None)) is not None and left.is_set():
+        raise Cancelled
+
+
+def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal's handler raised `error`, so that it says nothing about the code that it interrupted."""
+    installed = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    for outer, inner in itertools.pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        # A handler may have removed itself, or be a callable object. Python passes it the interrupted frame.
+        given = (each for value in inner.f_locals.values() for each in (value if type(value) is tuple else [value]))
+        if inner.f_code in installed or any(each is outer for each in given):
+            return True
+    return False
 
 
 class LoopCaller:
@@ -95,36 +89,7 @@ class LoopCaller:
         self._was_brief = False
 
     def __call__(self, run: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-        def on_any_thread() -> list[jax.Array]:
-            with jax.enable_x64(True):
-                return run()
-
         started = time.perf_counter()
-        results = run() if self._was_brief else call_interruptibly(on_any_thread)
-        with _waiting():
-            jax.block_until_ready(results)
+        results = jax.block_until_ready(run() if self._was_brief else call_interruptibly(run))
         self._was_brief = time.perf_counter() - started < _BRIEF
         return results
-
-
-def call_interruptibly(function: Callable[[], _Result]) -> _Result:
-    """`function()`, for native code that looks for no signal. After Ctrl-C it ends in the background, unused."""
-    if not _on_main_thread():
-        return function()
-    outcome: futures.Future[_Result] = futures.Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # no thread can start while Python shuts down
-        return function()
-    with _waiting():
-        while thread.is_alive():
-            thread.join(_PATIENCE)  # a signal that another thread receives does not end a wait
-    return outcome.result()

@@ -51,8 +51,7 @@ class Placement:
     is_mesh = False
 
     def __init__(self, device: jax.Device) -> None:
-        if forks.is_stranded():
-            forks.refuse()
+        forks.refuse_if_stranded()
         self.device = self.tracing_device = device  # the second holds the small arrays that are made while tracing
         self.whole: Sharding = make_single_device_sharding(device)
         self.shares_host_memory = device.platform == "cpu"

@@ -2,7 +2,7 @@
 
 import time
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.extend import normalize_axis
 from onnx_bridge._compile.environment import Call, Environment
-from onnx_bridge._compile.interrupts import Interruptible
+from onnx_bridge._compile.interrupts import call_interruptibly, is_from_handler, stop_if_abandoned
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan, subgraph_facts
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
@@ -61,6 +61,8 @@ class HostStep:
         except BridgeError:
             raise
         except Exception as error:
+            if is_from_handler(error):
+                raise
             if isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_memory(error):
                 raise  # from a stage that this node has waited for; the session finds the node to blame
             cause = "out of memory. " * is_out_of_memory(error)
@@ -190,12 +192,16 @@ class HostLoop(HostStep):
                 self._chunks = self._subprogram("compiled iterations", graph, facts)
 
     def _compute(self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call) -> Value:
-        with Interruptible(after=_CHUNK_SECONDS) as interrupts:
-            return self._iterate(node, inputs, scope, call, interrupts)
+        turns, deadline = self._iterate(node, inputs, scope, call), time.perf_counter() + _CHUNK_SECONDS
+        while (results := next(turns)) is None:
+            if time.perf_counter() > deadline:  # a short loop does not pay for a thread
+                return call_interruptibly(lambda: next(each for each in turns if each is not None))
+        return results
 
     def _iterate(
-        self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call, interrupts: Interruptible
-    ) -> tuple[Value, ...]:
+        self, node: Node, inputs: list[Value], scope: Mapping[str, Value], call: Call
+    ) -> Iterator[tuple[Value, ...] | None]:
+        """Yields None before each turn, and the results last."""
         limit, condition, *carried = [*inputs, None, None][: max(len(inputs), 2)]
         trips = np.iinfo(np.int64).max if limit is None else to_numpy(limit).item()
         going = condition is None or bool(to_numpy(condition).item())
@@ -203,8 +209,9 @@ class HostLoop(HostStep):
         collected: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
         done, chunk = 0, 16
         while going and done < trips:
+            yield None
             call.check_running()
-            interrupts.poll()
+            stop_if_abandoned()
             if (chunks := self._chunks) is not None:
                 started, stop = time.perf_counter(), min(trips, done + chunk)
                 try:
@@ -227,7 +234,7 @@ class HostLoop(HostStep):
             np.stack(to_numpy(rows)) if rows else self._no_rows(node, at)
             for at, rows in enumerate(collected, len(carried))
         ]
-        return (*carried, *stacks)
+        yield (*carried, *stacks)
 
     def _no_rows(self, node: Node, position: int) -> HostArray:
         """A scan output after no iteration, for which only the file can give a type and a shape."""

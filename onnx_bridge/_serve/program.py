@@ -1,5 +1,6 @@
 """Running a graph as a list of steps: compiled stages, and the nodes between them that the host runs."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import TypeAlias
 from onnx_bridge._compile.arguments import Outline
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.fingerprints import described, digest
+from onnx_bridge._compile.interrupts import call_interruptibly
 from onnx_bridge._compile.lowering import node_name
 from onnx_bridge._compile.memory import Largest
 from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan
@@ -79,7 +81,7 @@ class Program:
                         values.pop(name, None)
                 return [values[name] if name in values else constants[name] for name in self.graph.outputs]
             except NeedsCut as cut:
-                self._cut(cut, schedule)
+                call_interruptibly(functools.partial(self._cut, cut, schedule))
                 if has_donated:
                     steps = [each for each, _ in schedule]
                     return self._remainder(steps[steps.index(step) :], values).run(values, call)

@@ -21,7 +21,7 @@ from onnx_bridge._compile.compiler import IN_ONE_PART
 from onnx_bridge._compile.entries import Damaged
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.executable import Binding, Code, Executable, Operand
-from onnx_bridge._compile.interrupts import Interruptible, call_interruptibly
+from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
 from onnx_bridge._compile.lowering import Draft, is_heavy, lower
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.values import start_fetching
@@ -148,21 +148,32 @@ class Stage:
         return route
 
     def _bind(self, arguments: Arguments, values: Mapping[str, Value], call: Call) -> Binding:
+        with self._lock:
+            binding = self._existing(arguments, call)
+        if binding is not None and binding.executable.last_call:
+            return binding
+        return call_interruptibly(functools.partial(self._obtain, arguments, values, call))
+
+    def _existing(self, arguments: Arguments, call: Call) -> Binding | None:
+        history = self.stock.history(arguments)
+        history.note(arguments.numbers)
+        binding = self._best(arguments, history)
+        if binding is not None and call.announced and not self._is_warm(binding, arguments, history, call.announced):
+            return None
+        return binding
+
+    def _obtain(self, arguments: Arguments, values: Mapping[str, Value], call: Call) -> Binding:
+        """Load a saved executable, or wait for another request's compilation, or else compile."""
         while True:
+            stop_if_abandoned()
             with self._lock:
-                history = self.stock.history(arguments)
-                history.note(arguments.numbers)
-                binding = self._best(arguments, history)
-                if binding is not None and call.announced:
-                    binding = binding if self._is_warm(binding, arguments, history, call.announced) else None
+                binding, history = self._existing(arguments, call), self.stock.history(arguments)
                 order = mine = None
                 if binding is None and not (order := self._order_for(arguments)):
                     fit = Fit.WIDE if history.varying or call.announced else Fit.TIGHT
                     order = mine = _Order(arguments, history.capacities(arguments, fit, call.announced or ()))
                     self._orders.append(order)
             if binding is not None:
-                if binding.executable.last_call:
-                    return binding
                 if self._load(binding.executable):
                     self.stock.note_use(binding.executable)
                     return binding
@@ -193,8 +204,7 @@ class Stage:
     def _waiting(self) -> Iterator[None]:
         started = time.perf_counter()
         try:
-            with Interruptible():
-                yield
+            yield
         finally:
             self.statistics.waited += time.perf_counter() - started
 
@@ -236,6 +246,7 @@ class Stage:
         observer: Callable[..., None] | None = None,
     ) -> Draft:
         """Trace, again and again if nodes turn out to need sizes exact."""
+        observer = observer or self._environment.observer or stop_if_abandoned
         while True:
             with self._lock:
                 wanted = history.capacities(arguments, fit, announced)
@@ -252,14 +263,14 @@ class Stage:
         try:
             draft = self._lower(arguments, history, fit, announced)
             self._look_ahead(draft, order)
-            return self._finish(draft, call_interruptibly(draft.compile), history)
+            return self._finish(draft, draft.compile(), history)
         except BridgeError as error:
             if not (wanted := history.capacities(arguments, fit, announced)):
                 raise
             reason = f"padding failed: {error}"
         # Either the feed is wrong, and the exact trace says how, or a padding rule has met its limits.
         draft = self._lower(arguments, history, Fit.EXACT)
-        compiled = call_interruptibly(draft.compile)
+        compiled = draft.compile()
         history.pin(wanted, reason)
         return self._finish(draft, compiled, history)
 
@@ -277,7 +288,7 @@ class Stage:
     def _improve(self, arguments: Arguments, losses: Losses, fit: Fit) -> None:
         """Have a better stage compiled. None takes another's place, so the set of stages settles."""
         with self._lock:
-            if self._job is not None and self._job.thread.is_alive():
+            if self._job is not None and self._job.is_running:
                 return
             self._regret.settle(losses, fit)
             history = self.stock.history(arguments)
@@ -285,10 +296,13 @@ class Stage:
                 return
             if self._environment.background:
                 return self._start(arguments, fit)
+        call_interruptibly(functools.partial(self._improve_now, arguments, history, fit))
+
+    def _improve_now(self, arguments: Arguments, history: History, fit: Fit) -> None:
         try:
             with self._waiting():
                 draft = self._lower(arguments, history, fit)
-                self.stock.save(self._finish(draft, call_interruptibly(draft.compile), history))
+                self.stock.save(self._finish(draft, draft.compile(), history))
         except (BridgeError, NeedsCut) as error:
             log.warning("compiling a better stage failed, and the session goes on without it: %s", error)
 
@@ -296,7 +310,7 @@ class Stage:
         work = functools.partial(_compile_in_background, weakref.ref(self), arguments, fit, order)
         what = f"compiling the stage that ends with {self.plan.nodes[-1].origin}"
         self._job = job = Job(work, what, unless=self._environment.ended, urgent=order is not None)
-        if job.cancelled and order is not None:
+        if not job.has_started and order is not None:
             self._orders.remove(order)
 
     def start_early(self, forecast: Forecast, fit: Fit) -> None:
@@ -341,6 +355,7 @@ def _compile_in_background(
 ) -> None:
     """While XLA works, this holds nothing that keeps the session's weights alive."""
     try:
+        job.pause()
         if (stage := owner()) is None:
             return
         with stage._lock:
@@ -349,8 +364,9 @@ def _compile_in_background(
         del stage, history
         if draft is None:
             return
-        with job.native():
-            compiled = draft.compile(None if job.urgent else IN_ONE_PART)
+        job.pause()
+        compiled = draft.compile(None if job.urgent else IN_ONE_PART)  # XLA's threads keep their ordinary priority
+        job.pause()
         if (stage := owner()) is not None:
             with stage._lock:
                 history = stage.stock.history(arguments)

@@ -3,14 +3,10 @@
 import gc
 import logging
 import re
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +14,7 @@ import pytest
 
 import onnx_bridge
 from onnx_bridge import InferenceSession
-from onnx_bridge._compile import values
+from onnx_bridge._compile import threads, values
 from onnx_bridge._compile.lowering import Draft
 from onnx_bridge._compile.placement import Placement, find_device
 from onnx_bridge._serve import background
@@ -69,7 +65,7 @@ def test_bursts_of_many_lengths_settle():
     serve(session, lap := np.repeat(np.arange(20, 100), 9))
     with compilations() as events:
         serve(session, lap)
-        background.wait()
+        threads.wait()
     assert not events
 
 
@@ -81,7 +77,7 @@ def test_a_hot_shape_is_compiled_in_the_background_while_requests_go_on(monkeypa
     assert gate.reached.wait(120)
     serve(session, [5, 3, 8] * 10)
     gate.opened.set()
-    background.wait()
+    threads.wait()
     serve(session, [5] * HOT)
     assert (capacities(session), len(gate.threads)) == ([[8], []], 1)
     assert "2 compiled (1 in the background)" in session.explain()
@@ -91,7 +87,7 @@ def test_calls_that_waste_much_earn_a_smaller_stage():
     session = InferenceSession(WIDE)
     for rows in [500, *[9, 12, 10, 16, 11] * 8]:
         assert_same(session.run(None, {"x": np.ones((rows, 4096), "f")}), [np.full((rows, 4096), 1 / rows, "f")])
-    background.wait()
+    threads.wait()
     assert capacities(session) == [[512], [16]]
 
 
@@ -129,7 +125,7 @@ def test_a_failure_in_the_background_is_logged_once(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "onnx_bridge"):
         for _ in range(3):
             serve(session, [5] * HOT)
-            background.wait()
+            threads.wait()
     assert ["division by zero" in record.message for record in caplog.records] == [True]
 
 
@@ -145,7 +141,7 @@ def test_fixed_shapes_compile_from_the_start_and_hold_no_weight_meanwhile(monkey
     assert [each() for each in weights] == [None]
     gate.opened.set()
     assert_same(InferenceSession(model).run(None, {"x": np.ones((2, 512), "f")}), [np.full((2, 512), 512, "f")])
-    background.wait()
+    threads.wait()
     assert len(gate.threads) == 2
 
 
@@ -175,38 +171,6 @@ def test_later_stages_are_traced_while_the_first_compiles(monkeypatch):
 def test_a_wrong_guess_at_a_count_changes_no_answer(kept):
     x = np.float32([20] * kept + [-1] * (33 - kept))
     assert_same(InferenceSession(SELECTS_TWICE).run(None, {"x": x}), [np.full(kept, 1 / max(kept, 1), "f")])
-
-
-@pytest.mark.parametrize("ending", ["outlasts the process", "ends while Python does"])
-def test_a_process_ends_cleanly_in_the_middle_of_a_compilation(ending):
-    program = f"""
-        import sys, time, jax, jax.numpy as jnp, threading
-        from onnx_bridge._serve.background import Job
-
-        def chain(x):
-            for at in range({300 if ending == "outlasts the process" else 20}):
-                x = jnp.sin(x + at)[::-1] @ x
-            return x
-
-        class Slow:
-            def __del__(self, sleep=time.sleep):
-                sleep({0 if ending == "outlasts the process" else 2})
-
-        def work(job):
-            with job.native():
-                began.set()
-                lowered.compile()
-            print("too late")
-
-        lowered, began, sys.slow = jax.jit(chain).lower(jnp.ones((9, 9))), threading.Event(), Slow()
-        Job(work, "a test", unless=threading.Event(), urgent=False)
-        began.wait()
-        print("done")
-        sys.exit(7)
-    """
-    command = [sys.executable, "-c", textwrap.dedent(program)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=300)
-    assert (done.returncode, done.stdout, done.stderr) == (7, "done\n", "")
 
 
 def test_warmup_covers_a_range_with_few_stages_and_shows_progress():

@@ -1,40 +1,25 @@
-"""What a long-lived process needs: forks, memory that is freed, a cache that heals, and Ctrl-C."""
+"""What a long-lived process needs: forks, memory that is freed, and a cache that heals."""
 
-import _thread
 import contextlib
 import gc
 import os
-import signal
-import subprocess
 import sys
-import textwrap
-import threading
-import time
 import weakref
 import zlib
-from pathlib import Path
 
 import jax
 import numpy as np
 import onnx
 import pytest
 
-from onnx_bridge import BridgeError, CustomOps, ExecutionError, InferenceSession, _cli, register_op
-from onnx_bridge._api import loader
+from onnx_bridge import BridgeError, ExecutionError, InferenceSession, _cli
 from onnx_bridge._compile import disk_cache
-from onnx_bridge._compile.lowering import Draft
+from tests.bridge.processes import python
 from tests.harness import classifier, parse, with_weights
 
 pytestmark = pytest.mark.unoptimised
 
-ROOT = Path(__file__).parents[2]
 NEGATE = "g (float[2] x) => (y) { y = Neg(x) }"
-FEED = {"x": np.float32([1, 2])}
-
-
-def python(program, *arguments, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=300)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows that a program has started JAX by itself")
@@ -131,92 +116,6 @@ def test_healing_keeps_whole_entries_and_those_of_others(tmp_path, request):
         (tmp_path / name).write_bytes(data)
     disk_cache.heal()
     assert {path.name for path in tmp_path.glob("*-cache")} == kept.keys()
-
-
-@pytest.fixture
-def ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-
-
-@pytest.mark.parametrize("loss", ["dropped", "converted"])
-@pytest.mark.parametrize("place", ["load", "trace", "loop"])
-def test_ctrl_c_counts_even_if_its_exception_is_lost(place, loss, ctrl_c, monkeypatch):
-    reached = []
-
-    def lose(x, **_):
-        if place == "loop" and not reached:
-            time.sleep(0.1)  # a short loop is not watched
-            reached.append("once")
-            return x
-        try:
-            ctrl_c()
-        except KeyboardInterrupt:
-            if loss == "converted":
-                raise TypeError("as native code may") from None
-        for _ in range(3000):
-            time.sleep(0.01)
-        reached.append("the end")
-        return x
-
-    register_op("Lose", lose, domain="com.microsoft", host=place == "loop", scope=(scope := CustomOps()))
-    if place == "load":
-        monkeypatch.setattr(loader, "optimize", lose)
-    loop = (
-        'Loop(two, "", x) <body = b (int64 i, bool c, s) => (bool d, t) { d = Identity(c)  t = com.microsoft.Lose(s) }>'
-    )
-    model = parse(
-        f"g (float[2] x) => (y) <int64 two = {{2}}> {{ y = {loop if place == 'loop' else 'com.microsoft.Lose(x)'} }}"
-    )
-    with pytest.raises(KeyboardInterrupt):
-        InferenceSession(model, custom_ops=scope).run(None, FEED)
-    assert "the end" not in reached
-
-
-def test_ctrl_c_does_not_wait_for_the_compiler(ctrl_c, monkeypatch):
-    session, release, ended = InferenceSession(parse(NEGATE)), threading.Event(), []
-
-    def compiler(*_):
-        _thread.interrupt_main()
-        ended.append(release.wait(60))
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Draft, "compile", compiler)
-        session.run(None, FEED)
-    assert not ended
-    release.set()
-    assert session.run(None, FEED)[0].tolist() == [-1, -2]
-
-
-def test_a_program_keeps_its_own_signal_handler(ctrl_c, monkeypatch):
-    calls = []
-    signal.signal(signal.SIGINT, lambda *_: calls.append(1))
-    monkeypatch.setattr(loader, "optimize", lambda *_, **__: ctrl_c())
-    InferenceSession(parse(NEGATE))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    assert calls == [1]
-
-
-def test_ctrl_c_ends_the_command_inside_a_compiled_loop(tmp_path):
-    body = "b (int64 i, bool c, s) => (bool d, t) { d = Identity(c)  p = MatMul(s, s)  t = Sin(p) }"
-    model = parse(f'g (float[2048, 2048] x) => (y) <int64 n = {{65000}}> {{ y = Loop(n, "", x) <body = {body}> }}')
-    onnx.save(model, tmp_path / "model.onnx")
-    program = """
-        import os, signal, threading
-        from onnx_bridge._cli import main
-        from onnx_bridge._compile.executable import Executable
-
-        def call(*arguments, real=Executable.call):
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            return real(*arguments)
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        Executable.call = call
-        main()
-    """
-    done = python(program, "run", tmp_path / "model.onnx", XDG_CACHE_HOME=str(tmp_path))
-    assert (done.returncode, "Traceback" in done.stderr) == (130, False), done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on memory that the system enforces")

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 import onnx_bridge
 from onnx_bridge import InferenceSession
 from onnx_bridge._cli import app
-from onnx_bridge._compile import disk_cache, fingerprints, resident
+from onnx_bridge._compile import disk_cache, fingerprints, resident, threads
 from onnx_bridge._loading.files import read_model
-from onnx_bridge._serve import background, stage
+from onnx_bridge._serve import stage
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse, with_weights
 
 pytestmark = pytest.mark.unoptimised
@@ -47,7 +47,7 @@ def cache(tmp_path):
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "cache"))
     yield tmp_path / "cache"
-    background.wait()
+    threads.wait()
     jax.config.update("jax_compilation_cache_dir", before)
     compilation_cache.reset_cache()
 
