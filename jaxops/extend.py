@@ -10,7 +10,6 @@ from jaxops._core.axes import normalize_axes, normalize_axis
 from jaxops._core.buckets import bucket
 from jaxops._core.choices import check_choice
 from jaxops._core.control import cond, scan, vary_together, while_loop
-from jaxops._core.dispatch import is_whole
 from jaxops._core.jit import operator
 from jaxops._core.machine import aligned_empty, core_count
 from jaxops._core.meshes import call_auto_sharded
@@ -150,7 +149,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "SizeTrace",
     "bucket",
     "harmless",
-    "is_whole",
     "spoiled",
     # Control flow and calls that work on any mesh
     "call_auto_sharded",

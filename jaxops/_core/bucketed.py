@@ -15,9 +15,9 @@ from jax.tree_util import PyTreeDef
 
 from jaxops._core.axes import normalize_axes
 from jaxops._core.buckets import bucket
-from jaxops._core.dispatch import is_on_tape, is_whole
+from jaxops._core.dispatch import is_on_tape
 from jaxops._core.padded import Padded
-from jaxops._core.padding import Plain, padded, refit
+from jaxops._core.padding import Plain, is_padded, padded, refit
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.size import Dim, NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace
@@ -59,18 +59,18 @@ class _Bucketed:
     def __init__(self, function: Callable[..., object], in_axes: InAxes) -> None:
         functools.update_wrapper(self, function)
         self._function, self._in_axes = function, in_axes
-        self._families: dict[Hashable, _Family] = {}
+        self._caches: dict[Hashable, _ExecutableCache] = {}
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        leaves, structure = jax.tree.flatten((args, kwargs), is_whole)
+        leaves, structure = jax.tree.flatten((args, kwargs), is_padded)
         if any(map(_is_open, leaves)):  # the caller's trace has the sizes already
             return self._function(*args, **kwargs)
         leaves = [x.trim() if isinstance(x, Padded) else x for x in leaves]
         places = [(at, axis) for at, axes in enumerate(_varying_axes(self._in_axes, args)) for axis in axes]
         static = tuple(None if _is_traced(x) else x for x in leaves)
-        key, families = (structure, static, tuple(places)), self._families
-        family = families.get(key) or families.setdefault(key, _Family(self._function, structure, static))
-        return family.call([x if _is_traced(x) else None for x in leaves], places)
+        key, caches = (structure, static, tuple(places)), self._caches
+        cache = caches.get(key) or caches.setdefault(key, _ExecutableCache(self._function, structure, static))
+        return cache.call([x if _is_traced(x) else None for x in leaves], places)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         return self if instance is None else types.MethodType(self, instance)
@@ -104,7 +104,7 @@ def _varying_axes(in_axes: InAxes, args: tuple[object, ...]) -> Iterator[tuple[i
 
 
 def _axes_of_leaves(axes: InAxes, value: object) -> Iterator[tuple[int, ...]]:
-    leaves = jax.tree.leaves(value, is_whole)
+    leaves = jax.tree.leaves(value, is_padded)
     is_leaf = len(leaves) == 1 and leaves[0] is value
     if axes is None or isinstance(axes, int) or is_leaf:
         named = () if axes is None else (axes,) if isinstance(axes, int) else axes
@@ -125,32 +125,32 @@ def _axes_of_leaves(axes: InAxes, value: object) -> Iterator[tuple[int, ...]]:
 
 
 @dataclasses.dataclass
-class _Family:
+class _ExecutableCache:
     """All that is compiled for arguments of one structure."""
 
     function: Callable[..., object]
     structure: PyTreeDef
     static: tuple[object, ...]
     exact: set[Place] = dataclasses.field(default_factory=set)
-    variants: dict[Hashable, list["_Variant"]] = dataclasses.field(default_factory=dict)
+    executables: dict[Hashable, list["_Executable"]] = dataclasses.field(default_factory=dict)
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
     def call(self, arrays: list[Any], varying: list[Place]) -> object:
         places = [place for place in varying if place not in self.exact]
         numbers = [arrays[at].shape[axis] for at, axis in places]
-        held = [list(np.shape(x)) for x in arrays]
+        capacities = [list(np.shape(x)) for x in arrays]
         for (at, axis), size in zip(places, numbers, strict=True):
-            held[at][axis] = bucket(size)
-        operands = [_extended(x, tuple(shape)) for x, shape in zip(arrays, held, strict=True)]
+            capacities[at][axis] = bucket(size)
+        operands = [_extended(x, tuple(shape)) for x, shape in zip(arrays, capacities, strict=True)]
         roots = np.array(numbers, np.int32)
         key = tuple(places), *(None if x is None else jax.typeof(x) for x in operands)
-        for variant in self.variants.get(key, ()):
-            if (sizes := variant.shape_pass(numbers)) is not None:
-                return variant.results(variant.jitted(roots, operands), sizes)
+        for executable in self.executables.get(key, ()):
+            if (sizes := executable.shape_pass(numbers)) is not None:
+                return executable.results(executable.jitted(roots, operands), sizes)
         with self.lock:
-            variant = _Variant(self, places, numbers)
+            executable = _Executable(self, places, numbers)
             try:
-                outputs = variant.jitted(roots, operands)
+                outputs = executable.jitted(roots, operands)
             except NeedsExact as error:
                 self.exact.update([places[root.index] for root in error.roots] or places)
                 if not places:
@@ -160,8 +160,8 @@ class _Family:
                 if "Padded" in str(error) or "__jax_array__" in str(error):
                     error.add_note(_ADVICE)
                 raise
-            self.variants.setdefault(key, []).append(variant)
-        return variant.results(outputs, variant.shape_pass(numbers))
+            self.executables.setdefault(key, []).append(executable)
+        return executable.results(outputs, executable.shape_pass(numbers))
 
 
 def _extended(x: Plain, shape: tuple[int, ...]) -> Plain:
@@ -186,13 +186,13 @@ class _Trace(SizeTrace):
             return super().size_on_device(size)
 
 
-class _Variant:
+class _Executable:
     """The function as it is traced for these true sizes. It serves all others that pass its shape pass."""
 
-    def __init__(self, family: _Family, places: list[Place], numbers: list[int]) -> None:
+    def __init__(self, cache: _ExecutableCache, places: list[Place], numbers: list[int]) -> None:
         self.shape_pass: ShapePass
         self._structure: PyTreeDef
-        self._family, self._places, self._numbers = family, places, numbers
+        self._cache, self._places, self._numbers = cache, places, numbers
         self.jitted = jax.jit(self._traced)
 
     def _traced(self, root_values: Array, operands: list[Any]) -> list[object]:
@@ -204,10 +204,10 @@ class _Variant:
                 shapes[at][axis] = roots[-1]
             leaves = [
                 fixed if x is None else padded(x, shapes[at]) if at in shapes else x
-                for at, (x, fixed) in enumerate(zip(operands, self._family.static, strict=True))
+                for at, (x, fixed) in enumerate(zip(operands, self._cache.static, strict=True))
             ]
-            args, kwargs = self._family.structure.unflatten(leaves)
-            results, self._structure = jax.tree.flatten(self._family.function(*args, **kwargs), is_whole)
+            args, kwargs = self._cache.structure.unflatten(leaves)
+            results, self._structure = jax.tree.flatten(self._cache.function(*args, **kwargs), is_padded)
             # The true sizes of each result that has some on the tape. None stands for the shape pass's next value.
             self._recipes: dict[int, list[int | None]] = {}
             wanted: list[Size] = []

@@ -16,18 +16,13 @@ from jax import Array
 
 from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.padded import Padded
-from jaxops._core.padding import harmless, on_device, padded, spoiled
+from jaxops._core.padding import harmless, is_padded, on_device, padded, spoiled
 from jaxops._core.size import NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace, active_trace
 
 Arguments = Mapping[str, Any]  # by name, as an operator's signature binds them
 # The arguments, their sizes and their overflows.
 _Inputs = tuple[dict[str, object], Sequence[Array], Sequence[Array | bool]]
-
-
-def is_whole(value: object) -> bool:
-    """The `is_leaf` for `jax.tree`, which would otherwise take a `Padded` apart."""
-    return type(value) is Padded
 
 
 def open_parts(values: Iterable[object]) -> Iterator[Padded | Size]:
@@ -48,7 +43,7 @@ def call_rule(rule: Callable[[Arguments], object], traced: Arguments, static: Ar
         return rule({**traced, **static})
     trace.guards_gradients = False  # once is enough for the operators that this one calls
     try:
-        return rule({**jax.tree.map(harmless, traced, is_leaf=is_whole), **static})
+        return rule({**jax.tree.map(harmless, traced, is_leaf=is_padded), **static})
     finally:
         trace.guards_gradients = True
 
@@ -107,8 +102,8 @@ class _Scalars:
                 f"a Padded has {len(x.sizes)} sizes for data of shape {x.data.shape}; for a batch, use jax.vmap"
             )
         if any(
-            isinstance(size, int) and isinstance(held, int) and not 0 <= size <= held
-            for size, held in zip(x.sizes, x.data.shape, strict=True)
+            isinstance(size, int) and isinstance(capacity, int) and not 0 <= size <= capacity
+            for size, capacity in zip(x.sizes, x.data.shape, strict=True)
         ):
             raise ValueError(f"the static sizes of a Padded must fit its data {x.data.shape}, got {x.sizes}")
         return _Detached(x.data, tuple(map(self.slot, x.sizes)))
@@ -135,7 +130,7 @@ def _filled_in(values: object, scalars: Sequence[Array | Size]) -> Any:
 def _call_on_own_tape(rule: Callable[[Arguments], object], traced: Arguments, static: Arguments, jit: bool) -> object:
     numbered = _Scalars()
     flags = [x.overflowed for x in open_parts(traced.values()) if isinstance(x, Padded) and x.overflowed is not False]
-    detached = jax.tree.map(numbered.detach, dict(traced), is_leaf=is_whole)
+    detached = jax.tree.map(numbered.detach, dict(traced), is_leaf=is_padded)
     fixed = tuple(jax.tree.map(numbered.slot, dict(static)).items())
     scalars = numbered.on_device()
     outcome = (_jitted_run if jit else _run)((detached, scalars, flags), rule=rule, static=fixed)
@@ -154,16 +149,16 @@ def _run(
     detached, scalars, flags = arguments
     capacities: dict[int, int] = {}
     for x in filter(_is_detached, jax.tree.leaves(detached, is_leaf=_is_detached)):
-        for size, held in zip(x.sizes, x.data.shape, strict=True):
+        for size, capacity in zip(x.sizes, x.data.shape, strict=True):
             if isinstance(size, _Slot):
-                capacities[size.index] = min(held, capacities.get(size.index, held))
+                capacities[size.index] = min(capacity, capacities.get(size.index, capacity))
 
     with SizeTrace().active() as trace:
         roots = [
             trace.root(jnp.asarray(scalar), capacities.get(at), capacities.get(at), traced=True)
             for at, scalar in enumerate(scalars)
         ]
-        flags = [*flags, *((scalars[at] < 0) | (scalars[at] > held) for at, held in capacities.items())]
+        flags = [*flags, *((scalars[at] < 0) | (scalars[at] > capacity) for at, capacity in capacities.items())]
 
         def attach(x: object) -> object:
             return harmless(padded(x.data, _filled_in(x.sizes, roots))) if isinstance(x, _Detached) else x
@@ -183,7 +178,7 @@ def _run(
             x = numbered.detach(x)
             return x if overflowed is None or isinstance(x, _Detached) else spoiled(cast(Array, x), overflowed)
 
-        return _Outcome(jax.tree.map(detach, results, is_leaf=is_whole), numbered.on_device(len(roots)), overflowed)
+        return _Outcome(jax.tree.map(detach, results, is_leaf=is_padded), numbered.on_device(len(roots)), overflowed)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "static"))

@@ -171,9 +171,9 @@ class Padded:
                 "If that is not the cause, run-time sizes on the way to it did not fit each other"
             )
         window = tuple(slice(int(size)) for size in self.sizes)
-        if not all(0 <= each.stop <= held for each, held in zip(window, self.data.shape, strict=True)):
+        if not all(0 <= each.stop <= capacity for each, capacity in zip(window, self.data.shape, strict=True)):
             raise OverflowError(f"the sizes {[each.stop for each in window]} do not fit the capacity {self.data.shape}")
-        if all(each.stop == held for each, held in zip(window, self.data.shape, strict=True)):
+        if all(each.stop == capacity for each, capacity in zip(window, self.data.shape, strict=True)):
             return jnp.asarray(self.data)
         data = jnp.asarray(self.data)
         if isinstance(data, jax.core.Tracer) or len(data.devices()) > 1:

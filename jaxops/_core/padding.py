@@ -36,7 +36,8 @@ def padded(data: Plain, sizes: Iterable[Dim]) -> AnyArray: ...
 def padded(data: Plain, sizes: Iterable[Dim]) -> AnyArray:
     """`data` with these true sizes. Static axes are cut to size, and if all are static the result is plain."""
     sizes = tuple(map(resolved, sizes))
-    data = refit(data, [held if isinstance(size, Size) else size for size, held in zip(sizes, data.shape, strict=True)])
+    pairs = zip(sizes, data.shape, strict=True)
+    data = refit(data, [capacity if isinstance(size, Size) else size for size, capacity in pairs])
     return Padded(cast(Array, data), sizes) if any(isinstance(size, Size) for size in sizes) else data
 
 
@@ -55,7 +56,7 @@ def mapped(function: Callable[[Array], Array], x: Tensor) -> Tensor:
 
 
 def is_padded(x: object, axes: Iterable[int] | None = None) -> bool:
-    """Whether any of `axes`, by default any axis, has a run-time size."""
+    """Whether it is a `Padded`, and given `axes`, whether any of those has a run-time size."""
     return isinstance(x, Padded) and (axes is None or any(isinstance(x.sizes[axis], (Size, Array)) for axis in axes))
 
 
@@ -157,7 +158,7 @@ def refit(data: Stored, capacities: Sequence[int]) -> Stored | Array:
     if tuple(capacities) == data.shape:
         return data
     data = cast(Stored, data[tuple(slice(capacity) for capacity in capacities)])
-    extra = [(0, capacity - held) for capacity, held in zip(capacities, data.shape, strict=True)]
+    extra = [(0, capacity - length) for capacity, length in zip(capacities, data.shape, strict=True)]
     return jnp.pad(data, extra) if any(amount for _, amount in extra) else data
 
 
@@ -190,9 +191,9 @@ def match(*axes: tuple[Given, int], broadcast: bool = False) -> list[Given | Ten
         elif not (broadcast and equal(other, 1)):
             raise ValueError(f"sizes {size} and {other} do not match, in shapes {[x.shape for x, _ in axes]}")
     full = [not (broadcast and is_one(x.shape[axis])) for x, axis in axes]
-    held = [raw(x).shape[axis] for (x, axis), counts in zip(axes, full, strict=True) if counts]
+    capacities = [raw(x).shape[axis] for (x, axis), counts in zip(axes, full, strict=True) if counts]
     size = resolved(size)
-    capacity = cast(int, min(held) if isinstance(size, Size) else size)
+    capacity = cast(int, min(capacities) if isinstance(size, Size) else size)
     return [
         with_axis(x, axis, size, capacity) if counts else with_axis(x, axis, 1, 1)
         for (x, axis), counts in zip(axes, full, strict=True)

@@ -57,12 +57,14 @@ def _groups(old: list[Dim], new: list[Dim]) -> Iterator[tuple[list[Dim], list[Di
 
 def _regroup(data: Array, axis: int, before: list[Dim], after: list[Dim]) -> tuple[Array, list[Dim]]:
     """Turn the axes `before`, which start at `axis`, into the axes `after`."""
-    head, held, tail = data.shape[:axis], data.shape[axis : axis + len(before)], data.shape[axis + len(before) :]
+    end = axis + len(before)
+    head, capacities, tail = data.shape[:axis], data.shape[axis:end], data.shape[end:]
     if len(before) == len(after) == 1:
         return data, before if isinstance(after[0], Size) else after
-    flat = data.reshape(*head, math.prod(held), *tail)
+    flat = data.reshape(*head, math.prod(capacities), *tail)
     if any(isinstance(size, Size) for size in before[1:]):  # padding lies between the rows: close it up
-        flat = jnp.take(flat, _offsets(jnp.arange(flat.shape[axis]), map(on_device, before), held), axis, mode="clip")
+        places = _offsets(jnp.arange(flat.shape[axis]), map(on_device, before), capacities)
+        flat = jnp.take(flat, places, axis, mode="clip")
     shape = [size for size in after[1:] if not isinstance(size, Size)]
     if len(shape) == len(after[1:]):
         if after:

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxops._core.buckets import SMALLEST, bucket
 from jaxops._core.size import Dim, NeedsExact, Size, Tape, compute_on_device, equal
 
-BORROW = 1.4  # an executable is reused for sizes down to its capacity divided by this
+REUSE_RATIO = 1.4  # an executable is reused for sizes down to its capacity divided by this
 
 
 class SizeTrace:
@@ -36,8 +36,8 @@ class SizeTrace:
         self.failed: Array | None = None
         self._values: dict[int, Array] = {}
         self._reserved: dict[int, tuple[Dim, int]] = {}
-        self._made: dict[Hashable, Array] = {}
-        self._home: object = None  # JAX's trace at the first root
+        self._memo: dict[Hashable, Array] = {}
+        self._jax_trace: object = None  # JAX's trace at the first root
 
     @contextlib.contextmanager
     def active(self) -> Iterator["SizeTrace"]:
@@ -50,19 +50,19 @@ class SizeTrace:
     @contextlib.contextmanager
     def inner_scope(self) -> Iterator[None]:
         """Forget at the end what was computed inside, since no tracer may leave a `lax` loop or branch."""
-        outer = self._values, self._reserved, self._made, self._home
+        outer = self._values, self._reserved, self._memo, self._jax_trace
         self._values, self._reserved = dict(self._values), dict(self._reserved)
-        self._made, self._home = {}, get_opaque_trace_state()
+        self._memo, self._jax_trace = {}, get_opaque_trace_state()
         try:
             yield
         finally:
-            self._values, self._reserved, self._made, self._home = outer
+            self._values, self._reserved, self._memo, self._jax_trace = outer
 
     def root(self, scalar: Array, value: int | None, capacity: int | None, *, traced: bool = False) -> Size:
         """A size that the device holds as `scalar`. `value` is what it is in this call, or pretends to be."""
         size = self.tape.root(value, capacity, traced=traced)
         self._values[size.index] = scalar.astype(int)
-        self._home = self._home or get_opaque_trace_state()
+        self._jax_trace = self._jax_trace or get_opaque_trace_state()
         return size
 
     def size_on_device(self, size: Size) -> Array:
@@ -70,11 +70,11 @@ class SizeTrace:
 
     def once(self, key: Hashable, make: Callable[[], Array]) -> Array:
         """`make()`, which depends on sizes alone. Every layer of a model asks for the same few of these."""
-        if self._home != get_opaque_trace_state():  # inside another transformation, which no tracer may leave
+        if self._jax_trace != get_opaque_trace_state():  # inside another transformation, which no tracer may leave
             return make()
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
 
     def assume(self, condition: Size, expected: bool) -> None:
         """Take a guard that only the device can check."""
@@ -106,7 +106,7 @@ class SizeTrace:
     def bucket_for(self, size: int, bound: int | None) -> tuple[int, int]:
         """The least and the greatest size that a program serves if it is traced with a new axis of `size`."""
         capacity = bucket(size, per_octave=self.per_octave)
-        least = 0 if capacity == SMALLEST else min(size, int(capacity / BORROW))
+        least = 0 if capacity == SMALLEST else min(size, int(capacity / REUSE_RATIO))
         return min(least, capacity // 2) if self.per_octave == 1 else least, capacity
 
     def _reserve(self, size: Size, bound: int | None) -> tuple[Dim, int]:

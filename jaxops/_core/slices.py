@@ -73,18 +73,18 @@ def static_slice(data: Array, axis: int, start: int, stop: int, stride: int) -> 
 def window(x: Tensor, axis: int, first: Dim, length: Dim, step: Dim = 1) -> Tensor:
     """`length` elements of `axis`, `step` apart from `first`. The caller makes sure that they exist."""
     data, first, step = jnp.asarray(raw(x)), resolved(first), resolved(step)
-    held = data.shape[axis]
+    room = data.shape[axis]
     if isinstance(first, Size) or isinstance(step, Size):
-        length, capacity = reserve(length, held)
+        length, capacity = reserve(length, room)
         if isinstance(length, int) and isinstance(step, int) and step == 1:
             data = lax.dynamic_slice_in_dim(data, on_device(first), length, axis)
         else:
             places = on_device(first, int) + on_device(step, int) * jnp.arange(capacity)
             data = jnp.take(data, places, axis, mode="clip")
     else:
-        data = static_slice(data, axis % data.ndim, first, held if step > 0 else -held - 1, step)
+        data = static_slice(data, axis % data.ndim, first, room if step > 0 else -room - 1, step)
         length, capacity = (
-            (length, held) if resolved(length) is resolved(x.shape[axis]) else reserve(length, data.shape[axis])
+            (length, room) if resolved(length) is resolved(x.shape[axis]) else reserve(length, data.shape[axis])
         )
         data = refit(data, replace(data.shape, axis, capacity))
     return padded(data, replace(x.shape, axis, length))

@@ -27,7 +27,7 @@ class _Delay(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class WindowPlan:
     """A static problem whose result starts with the true one: slide `window` over `input(x)`, then call `result`."""
 
     window: Window
@@ -47,24 +47,26 @@ class Placement:
             data = lax.dynamic_slice_in_dim(extended, on_device(most - amount), data.shape[axis] + most, axis)
         return data
 
-    def input_shape(self, held: Sequence[int]) -> tuple[int, ...]:
-        """The shape that `input` gives for an array with the capacities `held`."""
+    def input_shape(self, capacities: Sequence[int]) -> tuple[int, ...]:
+        """The shape that `input` gives for an array with these capacities."""
         extra = {delay.axis: delay.most for delay in self.delays}
-        return tuple(size + extra.get(axis, 0) for axis, size in enumerate(held))
+        return tuple(size + extra.get(axis, 0) for axis, size in enumerate(capacities))
 
     def outline(self, computed: Sequence[int]) -> tuple[tuple[Dim, ...], tuple[int, ...]]:
         """The true shape and the capacities of a result that is computed with the shape `computed`."""
-        shape, held = [self.shape[0], *computed[1:]], list(computed)
+        shape, capacities = [self.shape[0], *computed[1:]], list(computed)
         for axis, size in zip(self.axes, self.output_sizes, strict=True):
             if isinstance(size, Size) and size is not resolved(self.shape[axis]):
-                size, held[axis] = reserve(size, computed[axis])
+                size, capacities[axis] = reserve(size, computed[axis])
             shape[axis] = size
         true = tuple(map(resolved, shape))
-        return true, tuple(room if isinstance(size, Size) else size for size, room in zip(true, held, strict=True))
+        return true, tuple(
+            room if isinstance(size, Size) else size for size, room in zip(true, capacities, strict=True)
+        )
 
     def result(self, y: Array) -> Tensor:
-        shape, held = self.outline(y.shape)
-        return padded(refit(y, held), shape)
+        shape, capacities = self.outline(y.shape)
+        return padded(refit(y, capacities), shape)
 
 
 def is_same(pads: Pads) -> bool:
@@ -93,13 +95,13 @@ def place_window(
     dilations: PerAxis,
     ceil_mode: bool = False,
     channels_last: bool,
-) -> Placement:
+) -> WindowPlan:
     """Resolve a window's options against an input of the true `shape`."""
     axes, shape = spatial_axes(len(shape), channels_last), tuple(shape)
     window, sizes = checked_window(kernel, strides, dilations, pads), [resolved(shape[axis]) for axis in axes]
     if not is_same(pads):
         static = window.rounding_up() if ceil_mode else window
-        return Placement(static, axes, shape, window.pads, static.output_sizes(sizes), ceil_mode)
+        return WindowPlan(static, axes, shape, window.pads, static.output_sizes(sizes), ceil_mode)
 
     def same_pad(size: Dim, span: int, stride: int) -> tuple[Dim, Dim]:
         return split_pad(maximum(span - 1 - (size - 1) % stride, 0), odd_after=pads == "SAME")
@@ -115,11 +117,11 @@ def place_window(
             before, after = least, span - 1 - most
         static_pads.append((before, after))
     counts = tuple((size + (stride - 1)) // stride for size, stride in zip(sizes, window.strides, strict=True))
-    return Placement(window.with_pads(static_pads), axes, shape, tuple(true_pads), counts, delays=tuple(delays))
+    return WindowPlan(window.with_pads(static_pads), axes, shape, tuple(true_pads), counts, delays=tuple(delays))
 
 
-def with_one_place(placed: Placement, held: Sequence[int]) -> Placement:
-    """`placed`, except that a window too large by less than its stride still has a place. `held` is the input's."""
+def with_one_place(placed: WindowPlan, input_capacities: Sequence[int]) -> WindowPlan:
+    """`placed`, except that a window too large by less than its stride still has a place."""
     window, overhangs = placed.window, False
     room, counts = list(window.pads), list(placed.output_sizes)
     for at, (axis, span, stride) in enumerate(zip(placed.axes, window.spans, window.strides, strict=True)):
@@ -128,5 +130,5 @@ def with_one_place(placed: Placement, held: Sequence[int]) -> Placement:
         least = max(fitting - stride + 1, 1)
         if least < fitting and (isinstance(size, Size) or (isinstance(size, int) and least <= size < fitting)):
             counts[at], overhangs = maximum(counts[at], minimum(size // least, 1)), True
-            room[at] = (before, after + max(fitting - held[axis], 0))
+            room[at] = (before, after + max(fitting - input_capacities[axis], 0))
     return dataclasses.replace(placed, window=window.with_pads(room), output_sizes=tuple(counts), overhangs=overhangs)

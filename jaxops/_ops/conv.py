@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.dispatch import is_whole
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, padded, raw
+from jaxops._core.padding import as_tensor, is_padded, padded, raw
 from jaxops._core.rules import aware
 from jaxops._core.sliding import Pads
 from jaxops._core.windows import PerAxis
@@ -121,7 +120,7 @@ def _as_code(zero_point: ArrayLike | None, codes: TensorLike) -> Tensor | None:
 
 def _run(*arrays: Any, **options: Any) -> Tensor:
     """Plain arrays are planned outside `jit`, so that a schedule function sees every call."""
-    return (_padded_convolution if any(map(is_whole, arrays)) else _convolution)(*arrays, **options)
+    return (_padded_convolution if any(map(is_padded, arrays)) else _convolution)(*arrays, **options)
 
 
 def _convolution(
@@ -142,7 +141,7 @@ def _convolution(
     plan = planner(Images(shape, held, dtype), weights, *(zero_points or ()), **dict(options))
     check_bias(bias, plan.problem.out_channels)
     run = functools.partial(_convolve, kernel=plan.kernel, problem=plan.problem)
-    if not is_whole(images) and not plan.placement.delays:
+    if not is_padded(images) and not plan.placement.delays:
         return run(raw(images), raw(weights), bias, zero_points, moves=moves)
     zero = 0 if not zero_points or zero_points[0] is None else zero_points[0].reshape(())
     data = plan.placement.input(padded(move_channels(raw(images), last=True), shape) if moves else images, zero)

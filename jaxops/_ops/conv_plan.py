@@ -9,7 +9,7 @@ import numpy as np
 from jaxops._core.padded import TensorLike
 from jaxops._core.padding import raw, require_static
 from jaxops._core.size import Dim, NeedsExact, Size, resolved
-from jaxops._core.sliding import Pads, Placement, checked_window, is_same, place_window, split_pad
+from jaxops._core.sliding import Pads, WindowPlan, checked_window, is_same, place_window, split_pad
 from jaxops._core.windows import PerAxis, per_axis
 from jaxops._kernels.epilogue import finish
 from jaxops._kernels.interface import Kernel
@@ -39,7 +39,7 @@ class ConvPlan(NamedTuple):
 
     kernel: Kernel[Conv]
     problem: Conv
-    placement: Placement
+    placement: WindowPlan
 
 
 # For problems that have nothing to multiply.
@@ -108,7 +108,7 @@ def plan_conv_transpose(
         amounts = [(before, total - before) for before, total in zip(befores, totals, strict=True)]
     window = window.with_pads([(before, after - extra) for (before, after), extra in zip(amounts, extras, strict=True)])
     problem = Conv(x.held[0], x.held[1:-1], inputs, outputs * groups, groups, window, x.dtype, True, constant)
-    placement = Placement(window, range(1, len(kernel) + 1), x.shape, window.pads, window.transposed_sizes(sizes))
+    placement = WindowPlan(window, range(1, len(kernel) + 1), x.shape, window.pads, window.transposed_sizes(sizes))
     return ConvPlan(_NOTHING if problem.is_empty else CONV_TRANSPOSE.choose(problem), problem, placement)
 
 
@@ -139,7 +139,7 @@ def _known(*sizes: Dim) -> tuple[int, ...]:
 
 def _forward(
     x: Images, w: Shaped, strides: PerAxis, pads: Pads, dilations: PerAxis, groups: int, constant: bool
-) -> tuple[Conv, Placement]:
+) -> tuple[Conv, WindowPlan]:
     outputs, inputs, *kernel = weight_shape(x, w, groups)
     if (channels := _known(x.shape[-1])[0]) != inputs * groups:
         raise ValueError(f"w expects {inputs * groups} channels, in {groups} groups of {inputs}, but x has {channels}")

@@ -25,7 +25,7 @@ from jaxops._core.padding import (
 )
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim, Size
-from jaxops._core.sliding import Pads, Placement, is_same, place_window, with_one_place
+from jaxops._core.sliding import Pads, WindowPlan, is_same, place_window, with_one_place
 from jaxops._core.windows import PerAxis, per_axis, spatial_axes
 from jaxops._ops.casting import widened_floats
 from jaxops._ops.reductions import extreme_value, extremum, reduce_mean
@@ -199,7 +199,7 @@ def _placed(
     ceil_mode: bool,
     oversized: bool,
     channels_last: bool,
-) -> Placement:
+) -> WindowPlan:
     sizes = per_axis("kernel", kernel, len(spatial_axes(x.ndim, channels_last)), least=1)
     require_static(x, [-1 if channels_last else 1])
     placed = place_window(

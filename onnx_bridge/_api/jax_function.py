@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import Size, Tensor, call_auto_sharded, is_whole, on_device, resolved, spoiled, vary_together
+from jaxops.extend import Size, Tensor, call_auto_sharded, is_padded, on_device, resolved, spoiled, vary_together
 from onnx_bridge._api import float_type
 from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
@@ -89,7 +89,7 @@ class PureGraph:
             results = [_output(name, values[value]) for name, value in zip(self.outputs, graph.outputs, strict=True)]
             results = results if dtype is None else float_type.converted(results, dtype)
             overflowed = state.fault[0] != 0 if state.fault is not None and state.sources else None
-            marked = jax.tree.map(lambda x: _marked(x, overflowed), results, is_leaf=is_whole)
+            marked = jax.tree.map(lambda x: _marked(x, overflowed), results, is_leaf=is_padded)
             return dict(zip(self.outputs, marked, strict=True))
 
 

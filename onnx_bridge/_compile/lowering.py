@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
-from jaxops.extend import Dim, NeedsExact, ShapePass, Size, equal, is_whole, padded, raw, resolved, unwritten
+from jaxops.extend import Dim, NeedsExact, ShapePass, Size, equal, is_padded, padded, raw, resolved, unwritten
 from onnx_bridge._compile import disk_cache, workspace
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
 from onnx_bridge._compile.blueprint import Blueprint, Capacities, Derived, Entry, Fault, Leaf
@@ -210,7 +210,7 @@ class _Tracer:
 
     def _outputs(self, outputs: list[Value]) -> list[Array]:
         """The arrays that the device returns. It records how to build the outputs from those and the sizes."""
-        leaves, self._structure = jax.tree.flatten(outputs, is_whole)
+        leaves, self._structure = jax.tree.flatten(outputs, is_padded)
         arrays: list[Array] = []
         for leaf in map(layouts.settled, leaves):
             if isinstance(leaf, SizeArray):

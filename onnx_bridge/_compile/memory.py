@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 import jax
 import numpy as np
 
-from jaxops.extend import Size, is_whole, raw
+from jaxops.extend import Size, is_padded, raw
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.nodes import Node
 
@@ -31,7 +31,7 @@ def survey(nodes: Iterable[Node], values: Mapping[str, object]) -> tuple[Largest
     """The largest of the nodes' results, and the number of elements in all those that are padded. Padding counts."""
     found, total = None, 0
     for node in nodes:
-        for value in jax.tree.leaves([values.get(name) for name in node.outputs], is_whole):
+        for value in jax.tree.leaves([values.get(name) for name in node.outputs], is_padded):
             if not hasattr(value, "dtype"):
                 continue
             shape = _held(value)

@@ -20,7 +20,7 @@ from jaxops.extend import (
     equal,
     hint,
     is_float,
-    is_whole,
+    is_padded,
     maximum,
     on_device,
     padded,
@@ -57,7 +57,7 @@ class _Form:
 
     def __init__(self, values: Sequence[Value]) -> None:
         self._structure: PyTreeDef
-        leaves, self._structure = jax.tree.flatten(device_value(list(values)), is_whole)
+        leaves, self._structure = jax.tree.flatten(device_value(list(values)), is_padded)
         self.arrays = [raw(leaf) for leaf in leaves]
         self._types = [(leaf.shape, raw(leaf).shape, leaf.dtype) for leaf in leaves]
         self._described = ", ".join(map(describe, values))
@@ -87,7 +87,7 @@ class _Form:
 def _refuse_inner_sizes(results: Sequence[Value], outer: Collection[int]) -> None:
     """A size that the device finds inside a `lax` branch or loop cannot leave it. `outer` has those found before."""
     sources = trace.current().sources
-    for size in ancestors(size for leaf in jax.tree.leaves(list(results), is_whole) for size in leaf.shape):
+    for size in ancestors(size for leaf in jax.tree.leaves(list(results), is_padded) for size in leaf.shape):
         if size.index in sources and size.index not in outer:
             raise InputError(f"the size of a result is computed inside it, at {sources[size.index].origin}")
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import is_whole
+from jaxops.extend import is_padded
 from onnx_bridge._graph.errors import BridgeError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import FOLDED_GROWTH
@@ -65,7 +65,7 @@ def constant_results(
     if not all(_is_constant(values.get(name)) for name in node.inputs if name):
         return None
     inputs = [values[name] if name else None for name in node.inputs]
-    tensors = jax.tree.leaves(inputs, is_whole)
+    tensors = jax.tree.leaves(inputs, is_padded)
     limit = sum(x.size for x in tensors) + FOLDED_GROWTH
     try:
         if node.has(Trait.MEASURES) or node.kind == "Identity":

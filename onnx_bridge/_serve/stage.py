@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 
 import jax
 
-from jaxops.extend import NeedsExact, is_whole
+from jaxops.extend import NeedsExact, is_padded
 from onnx_bridge._compile.arguments import Arguments, Outline
 from onnx_bridge._compile.blueprint import Capacities
 from onnx_bridge._compile.capacities import Fit
@@ -88,7 +88,7 @@ class Stage:
 
     def run(self, values: dict[str, Value], call: Call) -> None:
         plan, statistics = self.plan, self.statistics
-        tensors, structure = jax.tree.flatten([values[name] for name in plan.inputs], is_whole)
+        tensors, structure = jax.tree.flatten([values[name] for name in plan.inputs], is_padded)
         host: list[HostArray] = []
         if plan.host_inputs:
             wanted = [values[name] for name in plan.host_inputs]

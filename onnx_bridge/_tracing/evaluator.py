@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import Padded, ScheduleError
-from jaxops.extend import NeedsExact, Size, aware, harmless, is_whole, lowering_node, on_device, raw, require_static
+from jaxops.extend import NeedsExact, Size, aware, harmless, is_padded, lowering_node, on_device, raw, require_static
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
@@ -127,7 +127,7 @@ def _apply(node: Node, inputs: list[Value], values: Values) -> Value:
     if permutation is None:
         return results
     return jax.tree.map(
-        lambda result: layouts.transposed(result, permutation, preferred=preferred), results, is_leaf=is_whole
+        lambda result: layouts.transposed(result, permutation, preferred=preferred), results, is_leaf=is_padded
     )
 
 
@@ -158,7 +158,7 @@ def _call(node: Node, inputs: list[Value], attributes: Attributes) -> Value:
 
 
 def _is_plain_host(value: Value) -> bool:
-    return all(isinstance(leaf, (np.ndarray, str, int, float)) for leaf in jax.tree.leaves(value, is_whole))
+    return all(isinstance(leaf, (np.ndarray, str, int, float)) for leaf in jax.tree.leaves(value, is_padded))
 
 
 def device_value(value: Value) -> Value:

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.dispatch import is_whole
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import AnyArray, align, as_tensor, fill, is_padded, match, padded, raw, require_static, valid
@@ -114,7 +113,7 @@ def quantized_matmul(
     Array([[-32639]], dtype=int32)
     """
     given = (a, b, a_zero_point, b_zero_point)
-    return (_padded_product if any(map(is_whole, given)) else _planned_product)(*given)
+    return (_padded_product if any(map(is_padded, given)) else _planned_product)(*given)
 
 
 def _planned_product(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jaxops.extend import is_whole, raw
+from jaxops.extend import is_padded, raw
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.planner import Facts
 from onnx_bridge._graph.errors import InputError
@@ -58,6 +58,6 @@ class ProfiledProgram(Program):
         started = time.perf_counter()
         results = super().run(inputs, call)
         if self._profile.recording:
-            jax.block_until_ready([raw(leaf) for leaf in jax.tree.leaves(results, is_whole)])
+            jax.block_until_ready([raw(leaf) for leaf in jax.tree.leaves(results, is_padded)])
             self._profile.record("model_run", started)
         return results
