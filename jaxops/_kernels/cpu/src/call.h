@@ -67,6 +67,7 @@ class Call {
   Array optional(std::string_view name) const;
   Array operand_at(int64_t position) const;
   Array result(int64_t position = 0) const;
+  int64_t result_count() const { return frame_.rets.size; }
 
   // An attribute that is absent is empty, or zero.
   std::string_view text(std::string_view name) const;

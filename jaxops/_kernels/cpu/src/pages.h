@@ -3,5 +3,5 @@
 
 #include <cstdint>
 
-// Asks for huge pages around memory that is about to be written, if it is large and the system has yet to supply it.
+// Asks for the huge pages that lie wholly inside a buffer of ours, if the system has yet to supply its memory.
 void ask_for_huge_pages(const char* start, int64_t bytes);
