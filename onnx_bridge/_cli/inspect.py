@@ -79,5 +79,5 @@ def _report(path: Path) -> dict[str, Any]:
     }
     if not report["unsupported"]:
         optimize(model, compile_constants=False, merge_weights=False)
-        report["stages"] = describe_steps(main_program(Environment(model, Placement(find_device("cpu")))))
+        report["stages"] = describe_steps(main_program(Environment(model, Placement(find_device()))))
     return report

@@ -30,6 +30,8 @@ def find_device(device: jax.Device | str | None = None) -> jax.Device:
     found = devices_of(platform)
     if not found:
         advice = f" If this machine has one, run `{_INSTALL[platform]}` in the jaxops checkout." * (platform != "cpu")
+        if platforms := jax.config.values["jax_platforms"]:
+            advice = f" JAX_PLATFORMS, or the option jax_platforms, limits it to {platforms!r}.{advice}"
         raise UnsupportedError(f"JAX sees no {platform.upper()} here.{advice}")
     if int(number or 0) >= len(found):
         raise UnsupportedError(f"there is no device {device}: JAX sees {len(found)} of that kind")

@@ -91,7 +91,11 @@ def _is_constant(value: object) -> bool:
 @contextlib.contextmanager
 def on_the_host() -> Iterator[None]:
     """A first use of an accelerator takes most of its memory, and the model may not be meant for it."""
-    with jax.enable_x64(True), jaxops.use_platform("cpu"), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, so the accelerator is meant
+        device = jax.local_devices()[0]
+    with jax.enable_x64(True), jaxops.use_platform(device.platform), jax.default_device(device):
         yield
 
 

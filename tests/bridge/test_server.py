@@ -11,8 +11,10 @@ import jax
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
-from onnx_bridge import BridgeError, ExecutionError, InferenceSession, _cli
+from jaxops.extend import current_instructions
+from onnx_bridge import BridgeError, ExecutionError, InferenceSession, OrtValue, _cli
 from onnx_bridge._compile import disk_cache
 from tests.bridge.processes import python
 from tests.harness import classifier, parse, with_weights
@@ -158,3 +160,42 @@ def test_the_command_reports_a_lack_of_memory_in_a_sentence(place, tmp_path, mon
     with pytest.raises(SystemExit) as stop:
         _cli.main()
     assert (stop.value.code, "error: out of memory" in capsys.readouterr().err) == (2, True)
+
+
+def test_nothing_needs_a_cpu_back_end(monkeypatch):
+    def local_devices(backend=None, real=jax.local_devices):
+        if backend is not None:
+            raise RuntimeError(f"Unknown backend {backend}")
+        return real()
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    model = parse("g (float[2] x) => (float[2] y) <float[2] k = {3, 3}> { s = Softmax(k)  y = Add(x, s) }")
+    session = InferenceSession(model)
+    assert [node.kind for node in session._environment.model.graph.nodes] == ["Add"]
+    binding, value = session.io_binding(), OrtValue.ortvalue_from_numpy(np.float32([1, 2]))
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_ortvalue_output("y", value)
+    session.run_with_iobinding(binding)
+    assert (value.device_name(), value.numpy().tolist()) == ("cpu", [1.5, 2.5])
+    assert CliRunner().invoke(_cli.app, ["doctor"], catch_exceptions=False).exit_code == 0
+
+
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="only Linux takes the advice")
+def test_huge_pages_are_asked_for_inside_a_result_and_nowhere_else():
+    done = python(
+        """
+        import mmap, re, jax.numpy as jnp, jaxops
+
+        def advised():
+            found = re.findall(r"(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read())
+            return {(int(start, 16), int(end, 16)) for start, end, flags in found if "hg" in flags.split()}
+
+        a, b, before = jnp.ones((4096, 64)), jnp.ones((64, 4096)), advised()
+        neighbours = [mmap.mmap(-1, 2**26, mmap.MAP_PRIVATE) for _ in range(4)]
+        result = jaxops.matmul(a, b).block_until_ready()
+        first = result.unsafe_buffer_pointer()
+        print([first <= start and end <= first + result.nbytes for start, end in advised() - before])
+    """,
+        JAX_PLATFORMS="cpu",
+    )
+    assert done.stdout == ("[True]\n" if current_instructions() != "none" else "[]\n"), done.stderr

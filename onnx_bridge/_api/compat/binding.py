@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from onnx_bridge._api.compat.dlpack import shared
-from onnx_bridge._compile.placement import find_device
+from onnx_bridge._compile.placement import devices_of, find_device
 from onnx_bridge._compile.values import handed_over, to_owned_numpy
 from onnx_bridge._graph.errors import ExecutionError, InputError, UnsupportedError
 from onnx_bridge._graph.inputs import Value
@@ -37,10 +37,10 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: HostArray, device_type: str = "cpu", device_id: int = 0) -> "OrtValue":
-        if (device := find_device(f"{device_type}:{device_id}")).platform == "cpu":
+        if device_type.lower() == "cpu":
             return cls(np.asarray(numpy_obj))
         with jax.enable_x64(True):
-            return cls(jax.device_put(numpy_obj, device))
+            return cls(jax.device_put(numpy_obj, find_device(f"{device_type}:{device_id}")))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: HostArray, /, onnx_element_type: int) -> "OrtValue":
@@ -96,8 +96,9 @@ class OrtValue:
                 self._value, self._exclusive = jax.device_put(value, may_alias=False), True
             return self._value
         may_move = (value.flags.owndata or self._exclusive) and value.flags.writeable and not self._pinned
-        copy = jax.device_put(value.copy(), find_device("cpu"))
-        if may_move:
+        host = next(iter(devices_of("cpu")), None)
+        copy = jax.device_put(value.copy(), host)
+        if may_move and host is not None:
             original, self._value = weakref.ref(value), copy
             del value
             if (still_used := original()) is None:

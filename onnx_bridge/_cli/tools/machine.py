@@ -11,6 +11,7 @@ from typing import TypedDict
 import jax
 
 from jaxops.extend import core_count, describe_kernels
+from onnx_bridge._compile.placement import devices_of
 
 
 def device_name(device: jax.Device) -> str:
@@ -35,7 +36,7 @@ def describe_machine() -> Machine:
     for package in ("jaxops", "jax", "jaxlib", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "torch", "libtpu"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    devices = dict.fromkeys(map(device_name, [jax.local_devices(backend="cpu")[0], *jax.local_devices()]))
+    devices = dict.fromkeys(map(device_name, [*devices_of("cpu")[:1], *jax.local_devices()]))
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "system": f"{platform.system()} {platform.machine()}",
