@@ -1,9 +1,8 @@
 """From what a session is given to an optimised model, with the signature that the file declares."""
 
+import copy
 import dataclasses
-import os
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -14,8 +13,9 @@ import jaxops
 from jaxops.extend import current_instructions, current_platform, thread_limit
 from onnx_bridge._api.compat.options import ModelMetadata, SessionOptions
 from onnx_bridge._api.compat.overrides import read_with_options
-from onnx_bridge._api.custom import CustomOps
+from onnx_bridge._api.custom import CustomOps, custom_operators
 from onnx_bridge._api.imported import Imported
+from onnx_bridge._api.snapshot import Snapshot
 from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._graph.errors import ExecutionError, InputError
@@ -46,7 +46,7 @@ class Signature:
 
 
 class Loader:
-    """Loads a session's model, and loads it again for each set of initializers that a caller feeds."""
+    """Loads a session's model, and converts it again for each set of initializers that a caller feeds."""
 
     def __init__(
         self,
@@ -57,11 +57,13 @@ class Loader:
         name: str,
         merge_weights: bool,
     ) -> None:
-        self._options, self._outputs, self._custom_ops = options, outputs, custom_ops
+        self._options, self._outputs, self._custom_ops = options, copy.copy(outputs), CustomOps()
+        self._custom_ops._operators = custom_operators(custom_ops)  # later registrations are for later sessions
+        self._initializers = dict(getattr(options, "_initializers", {}))
         self._name, self._merge_weights = name, merge_weights
         self.threads: int = max(getattr(options, "intra_op_num_threads", 0), 0)  # 0 for every core
         self._platform, self._instructions = current_platform(), current_instructions()
-        self._source: ModelSource | None = None
+        self._snapshot: Snapshot | None = None
 
     def work(self, function: Callable[[], _Result]) -> _Result:
         """`function()`, so that Ctrl-C ends the wait for it, and a lack of memory is blamed on the model."""
@@ -85,7 +87,7 @@ class Loader:
         """The model before any pass. The parsed file, which may hold a copy of every weight, is gone afterwards."""
         file = read_with_options(source, self._options)
         imported = self._import(file, ())
-        self._source = _lasting(source) if imported.defaults else None
+        self._snapshot = Snapshot(file, imported.model.constants) if imported.defaults else None
         return imported.model, Signature(
             {name: self._fixed(each) for name, each in imported.inputs.items() if name not in imported.unused},
             imported.outputs,
@@ -97,8 +99,8 @@ class Loader:
 
     def read_again(self, fed: Collection[str]) -> Model:
         """The model with the initializers `fed` as inputs."""
-        assert self._source is not None, "it is kept whenever an input has an initializer"
-        return self._import(read_with_options(self._source, self._options), fed).model
+        assert self._snapshot is not None, "it is kept whenever an input has an initializer"
+        return self._import(self._snapshot.file(), fed).model
 
     def optimized(self, model: Model) -> Model:
         stop_if_abandoned()
@@ -109,7 +111,7 @@ class Loader:
     def _import(self, file: ModelFile, fed: Collection[str]) -> Imported:
         imported = Imported(file, self._outputs, self._custom_ops, fed)
         constants = imported.model.constants
-        for name, value in getattr(self._options, "_initializers", {}).items():
+        for name, value in self._initializers.items():
             if name in constants and (value.dtype, value.shape) != (constants[name].dtype, constants[name].shape):
                 raise InputError(
                     f"initializer '{name}' is {constants[name].dtype}{list(constants[name].shape)} in the file"
@@ -120,13 +122,6 @@ class Loader:
     def _fixed(self, declared: ValueType) -> ValueType:
         sizes = getattr(self._options, "_dimensions", {})
         return dataclasses.replace(declared, shape=declared.shape and tuple(sizes.get(d, d) for d in declared.shape))
-
-
-def _lasting(source: ModelSource) -> ModelSource:
-    """`source` in a form that the caller cannot change, and that holds in any working directory."""
-    if isinstance(source, (str, os.PathLike)):
-        return Path(source).absolute()
-    return source.SerializeToString() if isinstance(source, onnx.ModelProto) else bytes(source)
 
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:

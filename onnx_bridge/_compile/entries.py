@@ -1,20 +1,21 @@
 """The files in a store. Each carries digests of its content, so one that is damaged is noticed before it is used."""
 
+import contextlib
 import json
-import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxops.extend import aligned_empty
 from onnx_bridge._compile.blueprint import Json
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes, digest
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._loading.reading import read_into
 from onnx_bridge._loading.writing import atomic_write
 
 FORMAT_VERSION = 1
-_ALIGNMENT = 64  # XLA uses an array where it lies only if it is so aligned
 
 
 class Damaged(Exception):
@@ -60,24 +61,18 @@ class Place(NamedTuple):
 
 
 class Arrays:
-    """The files of arrays in one folder. They are mapped, so that all the processes of a server share one copy."""
+    """The files of arrays in one folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._mappings: dict[str, mmap.mmap] = {}
 
     def read(self, place: Place) -> HostArray:
+        """A copy. A mapping would change with the file, and kill the process if that was cut short."""
         path = self._folder / Path(place.file).name
-        try:
-            if place.file not in self._mappings:
-                with path.open("rb") as file:
-                    self._mappings[place.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            array: HostArray = np.ndarray(place.shape, np.dtype(place.dtype), self._mappings[place.file], place.offset)
+        with contextlib.suppress(OSError, EOFError, TypeError, ValueError), path.open("rb") as file:
+            read_into(file, [(place.offset, array := aligned_empty(place.shape, np.dtype(place.dtype)))])
             if array_digest(array) == place.content:
                 return array
-        except (OSError, TypeError, ValueError):
-            pass
-        self._mappings.pop(place.file, None)  # a whole file may soon take its place
         raise Damaged(f"'{path}' is missing or damaged")
 
     def write(self, arrays: Mapping[str, HostArray]) -> dict[str, Place]:
@@ -86,5 +81,5 @@ class Arrays:
         with atomic_write(self._folder / name, durable=False) as file:
             for content, array in arrays.items():
                 places[content] = Place(content, name, file.tell(), array.dtype.name, array.shape)
-                file.writelines([as_bytes(array), bytes(_ALIGNMENT - array.nbytes % _ALIGNMENT)])  # type: ignore[list-item]
+                file.write(as_bytes(array))  # type: ignore[call-overload, arg-type]
         return places

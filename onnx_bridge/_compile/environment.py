@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import jax
 
@@ -14,13 +14,11 @@ from jaxops.extend import active_schedule, current_instructions, thread_limit
 from onnx_bridge._compile.blueprint import Blueprint
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
+from onnx_bridge._compile.store import Store
 from onnx_bridge._compile.workspace import Workspace, has_unlimited_addresses, workspace_of
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.nodes import Model
 from onnx_bridge._graph.types import UNDECLARED
-
-if TYPE_CHECKING:
-    from onnx_bridge._compile.store import Store
 
 
 @dataclasses.dataclass(eq=False)

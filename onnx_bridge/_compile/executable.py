@@ -5,18 +5,17 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxops import Padded
 from onnx_bridge._compile.blueprint import Blueprint, Entry
+from onnx_bridge._compile.code import Code
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.interrupts import LoopCaller
 from onnx_bridge._compile.lowering import every_node, is_random, node_name
-from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.polling import Poller
 from onnx_bridge._compile.seeds import next_seed
@@ -30,14 +29,6 @@ from onnx_bridge._tracing.trace import NeedsCut
 Operand: TypeAlias = Array | HostArray | Padded
 # For a leaf of the outputs: whether the device makes it, its place or its value, and its true shape.
 Recipe: TypeAlias = tuple[bool, Any, tuple[int, ...] | None]
-
-
-class Code(NamedTuple):
-    """What a blueprint lacks. `compiled(weights, roots, seed, *tensors)` gives the device's results."""
-
-    compiled: Callable[..., list[Array]] | None
-    weights: Sequence[Array]
-    constants: Sequence[HostArray]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -175,22 +166,3 @@ def recipes(blueprint: Blueprint, constants: Sequence[HostArray], sizes: Sequenc
 
 def _looked_up(entries: Sequence[Entry], sizes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([sizes[value] if is_open else value for is_open, value in entries])
-
-
-class Restored:
-    """An executable that XLA has loaded from its own bytes, to be called as a `jax.stages.Compiled` is.
-
-    JAX can rebuild a `Compiled` only from a pickle.
-    """
-
-    def __init__(self, code: bytes, placement: Placement) -> None:
-        self._loaded = placement.device.client.deserialize_executable(code, [placement.device])
-        self._sharding = placement.whole
-
-    def __call__(self, weights: Sequence[Array], *operands: Array | HostArray | None) -> list[Array]:
-        return self._loaded.execute([*weights, *(self._placed(each) for each in operands if each is not None)])
-
-    def _placed(self, value: Array | HostArray) -> Array:
-        if isinstance(value, jax.Array):
-            return value
-        return jax.make_array_from_callback(value.shape, self._sharding, lambda _: value)  # faster than device_put

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,14 +17,16 @@ import numpy as np
 
 from jaxops.extend import load_kernels
 from onnx_bridge._compile.blueprint import Blueprint, Json
+from onnx_bridge._compile.code import Code, Restored
 from onnx_bridge._compile.entries import Arrays, Damaged, Place, read_entry, write_entry
-from onnx_bridge._compile.executable import Code, Restored
 from onnx_bridge._compile.fingerprints import array_digest, digest
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
 from onnx_bridge._graph.types import HostArray
 
 log = logging.getLogger("onnx_bridge")
+
+_ABANDONED = 300  # seconds without a write, after which a temporary file is taken for that of a killed process
 
 
 class Store:
@@ -52,6 +55,9 @@ class Store:
         self._whole: set[Place] = set()
         self._digests: dict[int, str] = {}  # of resident weights, which last as long as the session
         self._touch(folder)
+        for path in folder.parent.glob("*/.*.tmp") if budget is not None else ():
+            if _last_use(path) < time.time() - _ABANDONED:
+                self._remove(path)
 
     def stages(self, stage: str, most: int) -> Iterator[tuple[Blueprint, Callable[[], Code]]]:
         """The saved executables of the stage with the digest `stage`, those that were used last first."""
@@ -70,7 +76,7 @@ class Store:
     def _load(self, path: Path) -> Code:
         try:
             content, code = read_entry(path, self._key, with_code=True)
-            constants = [self._array(Place.from_json(each)).copy() for each in content["constants"]]
+            constants = [self._array(Place.from_json(each)) for each in content["constants"]]
             with jax.enable_x64(True), jax.ensure_compile_time_eval():
                 weights = [
                     self._weights.restore(each[0], functools.partial(self._array, Place.from_json(each)))
@@ -175,7 +181,7 @@ class Store:
             log.warning("compiled stages are not kept in '%s': %s", self.folder, error)
 
     def _make_room(self, needed: int) -> None:
-        """Remove the folders of the models that were used least recently. A process that has one mapped goes on."""
+        """Remove the folders of the models that were used least recently."""
         if self._budget is None:
             return
         needed += _size(self.folder)

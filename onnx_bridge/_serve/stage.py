@@ -17,10 +17,11 @@ from jaxops.extend import NeedsExact, is_padded
 from onnx_bridge._compile.arguments import Arguments, Outline
 from onnx_bridge._compile.blueprint import Capacities
 from onnx_bridge._compile.capacities import Fit
+from onnx_bridge._compile.code import Code
 from onnx_bridge._compile.compiler import IN_ONE_PART
 from onnx_bridge._compile.entries import Damaged
 from onnx_bridge._compile.environment import Call, Environment
-from onnx_bridge._compile.executable import Binding, Code, Executable, Operand
+from onnx_bridge._compile.executable import Binding, Executable, Operand
 from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
 from onnx_bridge._compile.lowering import Draft, is_heavy, lower
 from onnx_bridge._compile.planner import StagePlan

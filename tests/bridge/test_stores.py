@@ -18,6 +18,7 @@ from onnx_bridge._cli import app
 from onnx_bridge._compile import disk_cache, fingerprints, resident, threads
 from onnx_bridge._loading.files import read_model
 from onnx_bridge._serve import stage
+from tests.bridge.processes import python
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse, with_weights
 
 pytestmark = pytest.mark.unoptimised
@@ -141,6 +142,62 @@ def test_the_command_makes_a_folder_that_needs_nothing_else(tmp_path, monkeypatc
     (folder / "jaxops.json").write_text(json.dumps(manifest | {"version": 2}))
     with pytest.raises(onnx_bridge.ModelError, match="version 2; this release reads 1"):
         InferenceSession(folder)
+
+
+def test_temporary_files_of_killed_processes_are_removed(cache):
+    (folder := cache / "jaxops" / "another model").mkdir(parents=True)
+    for name in (".stale.tmp", ".growing.tmp", "a.arrays"):
+        (folder / name).touch()
+        os.utime(folder / name, None if name == ".growing.tmp" else (9, 9))
+    InferenceSession(lookup())
+    assert {path.name for path in folder.iterdir()} == {".growing.tmp", "a.arrays"}
+
+
+def test_a_restart_can_call_lapack(tmp_path):
+    program = """
+        import numpy as np, onnx_bridge
+        from tests.harness import parse
+
+        session = onnx_bridge.InferenceSession(parse("g (double[5, 5] x) => (y) { y = Det(x) }"), device="cpu")
+        print(session.run(None, {"x": 2 * np.eye(5)})[0].round(), "on disk" in session.explain())
+    """
+    for is_restart in (False, True):
+        done = python(program, JAX_COMPILATION_CACHE_DIR=str(tmp_path))
+        assert (done.returncode, done.stdout) == (0, f"32.0 {is_restart}\n"), done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*so that stage is compiled again")
+@pytest.mark.parametrize("share", [1, 0])
+def test_a_served_folder_may_be_overwritten_in_place(tmp_path, share):
+    onnx.save(lookup(), tmp_path / "m.onnx")
+    command = ["compile", str(tmp_path / "m.onnx"), "--dim", "n=2:200", "-o", str(folder := tmp_path / "made")]
+    CliRunner().invoke(app, command, catch_exceptions=False)
+    check(session := InferenceSession(folder, background=False), lookup(), [3])
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        path.write_bytes(bytes(path.stat().st_size * share))
+    check(session, lookup(), [3, 200, 900])
+
+
+@pytest.mark.parametrize("form", ["one file", "external", "external attribute"])
+@pytest.mark.parametrize("size", [8, 600])
+def test_feeding_an_initializer_uses_the_model_as_it_was_loaded(tmp_path, form, size):
+    def save(scale):
+        model = parse(f"""g (float[n, {size}] x, float[{size}] b) => (y) {{
+            c = Constant <value = float {{0}}> ()  p = MatMul(x, w)  q = Add(p, b)  r = Add(q, c)  y = Add(r, d)
+        }}""")
+        model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([scale])))
+        weights = {"w": scale * np.eye(size, dtype="f"), "b": np.zeros(size, "f"), "d": np.float32(0)}
+        outside = {"size_threshold": 0, "location": "data", "convert_attribute": "attribute" in form}
+        (tmp_path / "data").write_bytes(b"")
+        onnx.save(with_weights(model, **weights), path, save_as_external_data="external" in form, **outside)
+
+    path, options = tmp_path / "model.onnx", onnx_bridge.SessionOptions()
+    save(2)
+    session = InferenceSession(path, options)
+    save(100)
+    options.add_initializer("d", onnx_bridge.OrtValue.ortvalue_from_numpy(np.array(7, "f")))
+    feed = {"x": np.ones((1, size), "f"), "b": np.ones(size, "f")}
+    assert_same(session.run(None, feed), [np.full((1, size), 5, "f")])
 
 
 def test_a_prepared_weight_leaves_memory_and_outlives_its_file(tmp_path, monkeypatch):

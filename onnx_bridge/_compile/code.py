@@ -1,0 +1,40 @@
+"""The part of a compiled stage that is not plain data."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from onnx_bridge._compile.placement import Placement
+from onnx_bridge._graph.types import HostArray
+
+
+class Code(NamedTuple):
+    """A compiled program, its weights and constants. The call is `compiled(weights, roots, seed, *tensors)`."""
+
+    compiled: Callable[..., list[Array]] | None
+    weights: Sequence[Array]
+    constants: Sequence[HostArray]
+
+
+class Restored:
+    """An executable that XLA has loaded from its own bytes, to be called as a `jax.stages.Compiled` is.
+
+    JAX can rebuild a `Compiled` only from a pickle.
+    """
+
+    def __init__(self, code: bytes, placement: Placement) -> None:
+        if b"lapack_" in code:  # JAX sets that library up only when it lowers a call of it
+            jax.jit(jax.lax.linalg.lu).lower(jax.ShapeDtypeStruct((2, 2), np.float32, sharding=placement.whole))
+        self._loaded = placement.device.client.deserialize_executable(code, [placement.device])
+        self._sharding = placement.whole
+
+    def __call__(self, weights: Sequence[Array], *operands: Array | HostArray | None) -> list[Array]:
+        return self._loaded.execute([*weights, *(self._placed(each) for each in operands if each is not None)])
+
+    def _placed(self, value: Array | HostArray) -> Array:
+        if isinstance(value, jax.Array):
+            return value
+        return jax.make_array_from_callback(value.shape, self._sharding, lambda _: value)  # faster than device_put
