@@ -5,7 +5,16 @@ libraries that import `onnxruntime` themselves.
 """
 
 from onnx_bridge import backend, capi
-from onnx_bridge._api.compat.binding import IOBinding, OrtValue
+from onnx_bridge._api.compat.binding import IOBinding, SessionIOBinding
+from onnx_bridge._api.compat.devices import (
+    OrtAllocatorType,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+)
 from onnx_bridge._api.compat.install import install
 from onnx_bridge._api.compat.options import (
     ExecutionMode,
@@ -22,6 +31,7 @@ from onnx_bridge._api.compat.options import (
     set_default_logger_verbosity,
     set_global_thread_pool_sizes,
 )
+from onnx_bridge._api.compat.ort_value import OrtValue
 from onnx_bridge._api.compat.providers import get_all_providers, get_available_providers, get_device
 from onnx_bridge._api.custom import CustomOps, register_op
 from onnx_bridge._api.generation.model import LanguageModel
@@ -57,8 +67,16 @@ __all__ = [
     "ModelError",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
     "OrtValue",
     "RunOptions",
+    "SessionIOBinding",
     "SessionOptions",
     "UnsupportedError",
     "backend",

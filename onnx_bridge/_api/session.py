@@ -14,10 +14,11 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxops.extend import PRECISIONS
-from onnx_bridge._api.compat.binding import IOBinding, OrtValue, unwrapped
+from onnx_bridge._api.compat.binding import IOBinding
 from onnx_bridge._api.compat.options import ModelMetadata, NodeArg, RunOptions, SessionOptions
+from onnx_bridge._api.compat.ort_value import OrtValue, unwrapped
 from onnx_bridge._api.compat.profiling import Profile, ProfiledProgram
-from onnx_bridge._api.compat.providers import device_for, providers_of
+from onnx_bridge._api.compat.providers import check_fallback, device_for, providers_of
 from onnx_bridge._api.custom import CustomOps
 from onnx_bridge._api.explain import describe_steps, step_lines
 from onnx_bridge._api.feeds import check_names, checked_value, widened
@@ -100,6 +101,7 @@ class InferenceSession:
         else:
             placement = Placement(device_for(providers, provider_options) if device is None else find_device(device))
         self._options = sess_options or SessionOptions()
+        check_fallback(self._options, placement.device, providers)
         self._profile = Profile(self._options.profile_file_prefix) if self._options.enable_profiling else None
         self._folder = CompiledFolder.find(path_or_bytes)
         if self._folder is not None:
@@ -332,14 +334,14 @@ class InferenceSession:
     _providers = property(get_providers)
     _provider_options = property(get_provider_options)
     _sess_options = property(get_session_options)
+    _sess = property(lambda self: self)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         """Move to another device. Everything is compiled again."""
-        self._start(
-            dataclasses.replace(self._environment, placement=Placement(device_for(providers, provider_options)))
-        )
+        check_fallback(self._options, device := device_for(providers, provider_options), providers)
+        self._start(dataclasses.replace(self._environment, placement=Placement(device)))
 
     def disable_fallback(self) -> None:
         """It has no effect: a session never moves to another device by itself."""

@@ -1,5 +1,14 @@
 """The bridge's errors and options, under the names that ONNX Runtime's native module gives them."""
 
+from onnx_bridge._api.compat.binding import SessionIOBinding
+from onnx_bridge._api.compat.devices import (
+    OrtAllocatorType,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+)
 from onnx_bridge._api.compat.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -52,8 +61,15 @@ __all__ = [
     "NodeArg",
     "NotFound",
     "NotImplemented",
+    "OrtAllocatorType",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
     "RunOptions",
     "RuntimeException",
+    "SessionIOBinding",
     "SessionOptions",
     "get_all_providers",
     "get_available_providers",

@@ -101,6 +101,104 @@ def test_io_binding():
     assert_same(*on_both(program))
 
 
+NEGATE = parse("g (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }").SerializeToString()
+
+
+@pytest.mark.parametrize("is_viewed", [True, False])
+def test_each_run_refreshes_a_bound_output(is_viewed):
+    def program(ort):
+        session = ort.InferenceSession(NEGATE, providers=["CPUExecutionProvider"])
+        binding = session.io_binding()
+        binding.bind_output("y")
+        assert [each.has_value() for each in binding.get_outputs()] == [False]
+        binding.bind_cpu_input("x", X)
+        session.run_with_iobinding(binding)
+        (y,), (copy,) = binding.get_outputs(), binding.copy_outputs_to_cpu()
+        view = y.numpy() if is_viewed else X
+        binding.bind_cpu_input("x", 2 * X)
+        session.run_with_iobinding(binding)
+        binding.bind_output("y")
+        binding.bind_cpu_input("x", 3 * X)
+        session.run_with_iobinding(binding)
+        return [y.numpy().copy(), view.copy(), copy, *binding.copy_outputs_to_cpu()]
+
+    assert_same(*on_both(program))
+
+
+def test_a_bound_output_follows_its_shape():
+    session = onnx_bridge.InferenceSession(NEGATE)
+    (binding := session.io_binding()).bind_output("y")
+    (y,) = binding.get_outputs()
+    for x in (X, X[:1]):
+        binding.bind_cpu_input("x", x)
+        session.run_with_iobinding(binding)
+        assert_same(y.numpy(), -x)
+
+
+def test_binding_an_unknown_name_raises_at_once(model):
+    for ort in (onnxruntime, onnx_bridge):
+        binding, value = ort.InferenceSession(model).io_binding(), ort.OrtValue.ortvalue_from_numpy(X)
+        for bind, given in [(binding.bind_cpu_input, X), (binding.bind_ortvalue_input, value)]:
+            with pytest.raises(RuntimeError, match="absent"):
+                bind("absent", given)
+    binding.bind_cpu_input("k", X[0])  # an initializer that can be fed
+    with pytest.raises(onnx_bridge.InputError, match=r"'x': the model has no such output; it has \['y', 'count'\]"):
+        binding.bind_output("x")
+
+
+def test_devices_and_memory_are_described_alike():
+    def program(ort):
+        devices = [ort.OrtDevice.make(*each) for each in [("cpu", 0), ("cuda", 1), ("gpu", 2, 0x1002), ("cann", 0)]]
+        arena, kinds = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtDeviceMemoryType
+        infos = [ort.OrtMemoryInfo(name, arena, 1, ort.OrtMemType.DEFAULT) for name in ("Cpu", "Cuda", "CudaPinned")]
+        for kind in (kinds.DEFAULT, kinds.HOST_ACCESSIBLE):
+            infos.append(ort.OrtMemoryInfo.create_v2("own", ort.OrtMemoryInfoDeviceType.GPU, 7, 3, kind, 0, arena))
+        fields = ("device_id", "device_vendor_id", "device_mem_type", "mem_type", "allocator_type")
+        values = [ort.OrtValue.ortvalue_from_numpy(X, "cpu", 0, vendor_id=ort.OrtDeviceVendorId.NONE)]
+        values.append(ort.OrtValue.ortvalue_from_shape_and_type([2], np.int32, "cpu", 0, 0))
+        return (
+            [(d.device_type(), d.device_id(), d.device_vendor_id(), d.device_mem_type()) for d in devices],
+            [(info.name, *(int(getattr(info, field)) for field in fields)) for info in infos],
+            [(each.device_name(), each.shape(), each.data_type()) for each in values],
+        )
+
+    ours, theirs = on_both(program)
+    assert ours == theirs
+
+
+def test_a_value_goes_where_its_memory_info_says():
+    kinds = onnx_bridge.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, 0, onnx_bridge.OrtMemType.CPU
+    pinned = onnx_bridge.OrtMemoryInfo("CudaPinned", *kinds)
+    assert (
+        onnx_bridge.OrtValue.ortvalue_from_shape_and_type([2], "f", "cuda", memory_info=pinned).device_name() == "cpu"
+    )
+
+
+def test_the_native_binding_takes_devices():
+    session, cpu, y = onnx_bridge.InferenceSession(NEGATE), onnx_bridge.OrtDevice.make("cpu", 0), np.zeros_like(X)
+    binding = onnx_bridge.SessionIOBinding(session._sess)
+    binding.bind_input("x", cpu, np.float32, X.shape, X.ctypes.data)
+    binding.bind_output("y", cpu, np.float32, y.shape, y.ctypes.data)
+    session.run_with_iobinding(binding)
+    binding.bind_input("x", y)
+    binding.bind_output("y", cpu)
+    session.run_with_iobinding(binding)
+    assert_same([y, *binding.copy_outputs_to_cpu()], [-X, X])
+
+
+@pytest.mark.filterwarnings("ignore:.*not (in )?available")
+@pytest.mark.parametrize(
+    ("providers", "error"), [(["CoreMLExecutionProvider"], "Fail"), (["CPUExecutionProvider"], "InvalidArgument")]
+)
+def test_the_fallback_to_the_cpu_can_be_disabled(providers, error):
+    for ort in (onnx_bridge, onnxruntime):
+        (options := ort.SessionOptions()).add_session_config_entry("session.disable_cpu_ep_fallback", "0")
+        assert ort.InferenceSession(NEGATE, options, providers).get_providers() == ["CPUExecutionProvider"]
+        (options := ort.SessionOptions()).add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        with pytest.raises(getattr(ort.capi.onnxruntime_pybind11_state, error), match="fallback"):
+            ort.InferenceSession(NEGATE, options, providers)
+
+
 def test_providers_are_taken_in_order_with_a_warning(model):
     with pytest.warns(UserWarning, match="CoreMLExecutionProvider is not available; using CPUExecutionProvider"):
         session = onnx_bridge.InferenceSession(model, providers=["CoreMLExecutionProvider", "CPUExecutionProvider"])

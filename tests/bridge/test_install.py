@@ -14,7 +14,7 @@ import pytest
 import onnx_bridge
 from onnx_bridge._api.compat import install
 from onnx_bridge.transformers.io_binding_helper import TypeHelper
-from tests.harness import parse
+from tests.harness import parse, with_weights
 
 pytestmark = pytest.mark.unoptimised
 
@@ -103,6 +103,29 @@ def test_the_tools_still_reach_the_real_one(python, first):
     assert (done.returncode, "first node that differs" in done.stdout) == (1, True), done.stdout + done.stderr
     assert done.stdout.endswith("onnx_bridge onnx_bridge.capi\n")
     assert done.stderr.count("imported before onnx_bridge.install()") == bool(first)
+
+
+@pytest.mark.parametrize("statement", ["import onnxruntime.quantization", "from onnxruntime import quantization"])
+def test_quantization_is_the_real_package_or_says_how_to_get_it(python, tmp_path, statement):
+    model = with_weights(parse("g (float[1, 2] x) => (float[1, 2] y) { y = MatMul(x, w) }"), w=np.eye(2, dtype="f"))
+    onnx.save(model, tmp_path / "model.onnx")
+    program = f"""
+        import onnx_bridge
+        onnx_bridge.install()
+        {statement}
+        import onnxruntime
+        from onnxruntime.quantization.quantize import quantize_dynamic
+        from onnxruntime.quantization.shape_inference import quant_pre_process
+
+        quant_pre_process("model.onnx", "ready.onnx", skip_symbolic_shape=True)
+        quantize_dynamic("ready.onnx", "int8.onnx")
+        (y,) = onnxruntime.InferenceSession("int8.onnx").run(None, dict(x=[[1, 2]]))
+        print(onnxruntime.__name__, callable(onnxruntime.quantization.quantize), y.round().tolist())
+    """
+    done = python("-c", textwrap.dedent(program))
+    assert done.stdout == "onnx_bridge True [[1.0, 2.0]]\n", done.stderr
+    done = python("-S", "-c", textwrap.dedent(program), path=[packages_without_onnxruntime(tmp_path / "packages")])
+    assert "`pip install onnxruntime`" in done.stderr.splitlines()[-1]
 
 
 def test_every_public_submodule_is_installed_under_the_version_that_is_followed():

@@ -1,175 +1,39 @@
-"""`OrtValue` and `IOBinding`: a thin layer over `InferenceSession.run_on_device`."""
+"""`IOBinding`: a thin layer over `InferenceSession.run_on_device`."""
 
 import ctypes
 import math
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
-import onnx
-import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from onnx_bridge._api.compat.dlpack import shared
-from onnx_bridge._compile.placement import devices_of, find_device
-from onnx_bridge._compile.values import handed_over, to_owned_numpy
-from onnx_bridge._graph.errors import ExecutionError, InputError, UnsupportedError
+from onnx_bridge._api.compat.devices import OrtDevice
+from onnx_bridge._api.compat.ort_value import OrtValue, element_dtype, unwrapped
+from onnx_bridge._compile.values import to_owned_numpy
+from onnx_bridge._graph.errors import InputError, UnsupportedError
 from onnx_bridge._graph.inputs import Value
-from onnx_bridge._graph.types import FLOAT6, HostArray, numpy_dtype
-
-
-def _dtype(element_type: DTypeLike | int | None) -> np.dtype:
-    return numpy_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-
-
-class OrtValue:
-    """A value on a device. On the CPU it shares memory with the array that it was made from, and with `numpy()`."""
-
-    _borrowed = False  # whether its memory is another library's, and JAX cannot write there
-    _exclusive = False  # whether its memory was made for it alone
-    _pinned = False  # whether the address of its memory has been given out
-
-    def __init__(self, value: Value) -> None:
-        self._value = value
-
-    @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: HostArray, device_type: str = "cpu", device_id: int = 0) -> "OrtValue":
-        if device_type.lower() == "cpu":
-            return cls(np.asarray(numpy_obj))
-        with jax.enable_x64(True):
-            return cls(jax.device_put(numpy_obj, find_device(f"{device_type}:{device_id}")))
-
-    @classmethod
-    def ortvalue_from_numpy_with_onnx_type(cls, data: HostArray, /, onnx_element_type: int) -> "OrtValue":
-        """Read the bits of `data` as another type of the same width, such as uint16 as bfloat16."""
-        dtype = numpy_dtype(onnx_element_type)
-        if (
-            dtype.kind == "O"
-            or data.dtype.kind in "OSU"
-            or ir.DataType(onnx_element_type).bitwidth != data.itemsize * 8
-        ):
-            raise InputError(f"{data.dtype} cannot be read as {dtype}: they must be numbers of the same width")
-        return cls(data.view(dtype))
-
-    @classmethod
-    def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: DTypeLike | int, device_type: str = "cpu", device_id: int = 0
-    ) -> "OrtValue":
-        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
-
-    @classmethod
-    def from_dlpack(cls, data: object) -> "OrtValue":
-        """Share the memory of an object with `__dlpack__`, or of a DLPack capsule."""
-        value = cls(shared(unwrapped(data)))
-        value._borrowed = isinstance(value._value, jax.Array)
-        return value
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
-        return np.array(self.numpy(), dtype, copy=copy)
-
-    def __dlpack__(self, **options: Any) -> object:
-        self._exclusive = False
-        return unwrapped(self).__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._value.__dlpack_device__()
-
-    def numpy(self) -> Value:
-        """On the CPU, a view of this value. From another device, a copy."""
-        self._move_to_numpy()
-        return self._value if isinstance(self._value, np.ndarray) else to_owned_numpy(unwrapped(self))
-
-    def _move_to_numpy(self) -> None:
-        """A result on the CPU leaves JAX's memory, which must not change, before anyone can write to it."""
-        if isinstance(self._value, jax.Array) and self.device_name() == "cpu" and not self._borrowed:
-            value = unwrapped(self)
-            self._value = handed_over([value], ())[0] if self._exclusive else to_owned_numpy(value)
-
-    def _for_overwriting(self) -> jax.Array:
-        """Its contents in an array that a run may overwrite, where they stay unless the caller can see its memory."""
-        value = unwrapped(self)
-        if isinstance(value, jax.Array):
-            if not self._exclusive:
-                self._value, self._exclusive = jax.device_put(value, may_alias=False), True
-            return self._value
-        may_move = (value.flags.owndata or self._exclusive) and value.flags.writeable and not self._pinned
-        host = next(iter(devices_of("cpu")), None)
-        copy = jax.device_put(value.copy(), host)
-        if may_move and host is not None:
-            original, self._value = weakref.ref(value), copy
-            del value
-            if (still_used := original()) is None:
-                self._exclusive = True
-            else:
-                self._value = still_used
-        return copy
-
-    def shape(self) -> list[int]:
-        return list(self._value.shape)
-
-    def element_type(self) -> int:
-        return onnx.helper.np_dtype_to_tensor_dtype(self._value.dtype)
-
-    def data_type(self) -> str:
-        return f"tensor({onnx.TensorProto.DataType.Name(self.element_type()).lower()})"
-
-    def device_name(self) -> str:
-        devices: Any = self._value.sharding.device_set if isinstance(self._value, jax.Array) else None
-        platform = next(iter(devices)).platform if devices else "cpu"
-        return "cuda" if platform == "gpu" else platform
-
-    def data_ptr(self) -> int:
-        self._move_to_numpy()
-        self._pinned = True
-        return self._value.unsafe_buffer_pointer() if isinstance(self._value, jax.Array) else self._value.ctypes.data
-
-    def tensor_size_in_bytes(self) -> int:
-        return self._value.nbytes
-
-    def has_value(self) -> bool:
-        return self._value is not None
-
-    def is_tensor(self) -> bool:
-        return hasattr(self._value, "shape")
-
-    def is_tensor_sequence(self) -> bool:
-        return isinstance(self._value, list)
-
-    def is_sparse_tensor(self) -> bool:
-        return False
-
-    def update_inplace(self, data: "HostArray | jax.Array | OrtValue") -> None:
-        """Take new contents of the same shape and type."""
-        data, old = unwrapped(data), self._value
-        if (data.shape, data.dtype) != (old.shape, old.dtype):
-            raise InputError(f"this value holds {old.dtype}{list(old.shape)}, got {data.dtype}{list(data.shape)}")
-        if isinstance(old, np.ndarray):
-            if not old.flags.writeable:
-                raise InputError("this value was made from a read-only array, so it cannot be written")
-            np.copyto(old, data)
-            return
-        with jax.enable_x64(True):
-            self._value = jax.device_put(data.copy() if isinstance(data, np.ndarray) else data, old.sharding)
-        self._exclusive = isinstance(data, np.ndarray)
-
-
-def unwrapped(value: Value) -> Value:
-    if not isinstance(value, OrtValue):
-        return value
-    if value._exclusive and isinstance(value._value, jax.Array) and value._value.is_deleted():
-        raise ExecutionError("an OrtValue was lost, as a run that was writing into it failed; call its update_inplace")
-    return value._value
+from onnx_bridge._graph.types import FLOAT6, HostArray, ValueType
 
 
 def _at_address(device_type: str, element_type: DTypeLike | int | None, shape: Sequence[int], address: int) -> OrtValue:
     if device_type != "cpu":
         raise UnsupportedError("JAX cannot adopt a raw device pointer; bind OrtValue.from_dlpack(tensor) instead")
-    dtype = _dtype(element_type)
+    dtype = element_dtype(element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
+
+
+class _UnknownName(InputError, RuntimeError):
+    """ONNX Runtime raises a `RuntimeError` for it."""
+
+
+class _Session(Protocol):
+    _inputs: dict[str, ValueType]
+    _also_accepted: set[str]
+    _positions: dict[str, int]
 
 
 class IOBinding:
@@ -178,15 +42,17 @@ class IOBinding:
     A value that is bound to an input and to an output, such as a key/value cache, is updated in place.
     """
 
-    def __init__(self, session: object) -> None:
+    def __init__(self, session: _Session) -> None:
+        self._input_names, self._output_names = [*session._inputs, *session._also_accepted], list(session._positions)
         self._inputs: dict[str, OrtValue] = {}
-        self._outputs: dict[str, OrtValue | None] = {}
-        self._results: list[OrtValue] = []
+        self._outputs: dict[str, OrtValue] = {}
+        self._allocated: set[str] = set()  # the outputs for which the caller has given no memory
 
     def bind_cpu_input(self, name: str, arr_on_cpu: HostArray) -> None:
-        self._inputs[name] = OrtValue(arr_on_cpu)
+        self.bind_ortvalue_input(name, OrtValue(arr_on_cpu))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        _check_name(name, self._input_names, "input")
         self._inputs[name] = ortvalue
 
     def bind_input(
@@ -198,15 +64,17 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._inputs[name] = _at_address(device_type, element_type, shape, buffer_ptr)
+        self.bind_ortvalue_input(name, _at_address(device_type, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        _check_name(name, self._output_names, "output")
         if ortvalue._borrowed:
             raise UnsupportedError(
                 f"output '{name}' cannot be written into a JAX array, or into another library's memory on a device. "
                 "Bind it with bind_output(name), and take the result from get_outputs() through DLPack"
             )
         self._outputs[name] = ortvalue
+        self._allocated.discard(name)
 
     def bind_output(
         self,
@@ -217,52 +85,72 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        if buffer_ptr is not None and (shape is None or element_type is None):
+        if buffer_ptr is None:
+            self.bind_ortvalue_output(name, OrtValue(None))
+            self._allocated.add(name)
+        elif shape is None or element_type is None:
             raise InputError(f"output '{name}' is bound to an address, so it needs an element_type and a shape")
-        self._outputs[name] = (
-            None if buffer_ptr is None else _at_address(device_type, element_type, shape or (), buffer_ptr)
-        )
+        else:
+            self.bind_ortvalue_output(name, _at_address(device_type, element_type, shape, buffer_ptr))
 
     def get_outputs(self) -> list[OrtValue]:
-        return list(self._results)
+        """The bound values, which each run refreshes. Those of `bind_output` are empty until the first."""
+        return list(self._outputs.values())
 
     def copy_outputs_to_cpu(self) -> list[Value]:
-        return [to_owned_numpy(unwrapped(value)) for value in self._results]
+        return [to_owned_numpy(unwrapped(value)) for value in self._outputs.values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
-        self._results = []
+        self._allocated.clear()
 
     def synchronize_inputs(self) -> None:
         jax.block_until_ready(list(map(unwrapped, self._inputs.values())))
 
     def synchronize_outputs(self) -> None:
-        jax.block_until_ready(list(map(unwrapped, self._results)))
+        jax.block_until_ready(list(map(unwrapped, self._outputs.values())))
 
     def _run(self, run_on_device: Callable[..., list[Value]], run_options: object) -> None:
         if not self._outputs:
             raise InputError("no output is bound; call bind_output first")
         uses = Counter(self._inputs.values())
-        shared = {each for each in self._outputs.values() if each is not None and uses[each] == 1 and _is_numbers(each)}
+        given = (each for name, each in self._outputs.items() if name not in self._allocated)
+        shared = {each for each in given if uses[each] == 1 and _is_numbers(each)}
         with jax.enable_x64(True):
             donated = {name: each._for_overwriting() for name, each in self._inputs.items() if each in shared}
         results = run_on_device(list(self._outputs), self._inputs | donated, run_options, donate=donated.keys())
         holders = Counter(map(id, [*results, *(each._value for each in self._inputs.values())]))
-        values = []
-        for value, result in zip(self._outputs.values(), results, strict=True):
-            if value is None:
-                value = OrtValue(result)
+        for (name, value), result in zip(self._outputs.items(), results, strict=True):
+            if name in self._allocated:
+                value._refresh(result)
             elif value in shared and isinstance(old := value._value, jax.Array) and old.aval == result.aval:
                 value._value = result
             else:
                 value.update_inplace(result)
             if value._value is result:
                 value._exclusive = holders[id(result)] == 1
-            values.append(value)
-        self._results = values
+
+
+class SessionIOBinding(IOBinding):
+    """ONNX Runtime's native form of `IOBinding`, whose methods take an `OrtDevice`."""
+
+    def bind_input(self, name: str, source: HostArray | OrtDevice, *place: Any) -> None:  # type: ignore[override]
+        """Bind an array, or else a device with the element type, shape and address."""
+        if isinstance(source, OrtDevice):
+            super().bind_input(name, source._platform, source.device_id(), *place)
+        else:
+            self.bind_cpu_input(name, source)
+
+    def bind_output(self, name: str, device: OrtDevice, *place: Any) -> None:  # type: ignore[override]
+        super().bind_output(name, device._platform, device.device_id(), *place)
+
+
+def _check_name(name: str, known: Sequence[str], role: str) -> None:
+    if name not in known:
+        raise _UnknownName(f"cannot bind {name!r}: the model has no such {role}; it has {list(known)}")
 
 
 def _is_numbers(value: OrtValue) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx_bridge._api.compat.binding import OrtValue
+from onnx_bridge._api.compat.ort_value import OrtValue
 from onnx_bridge._graph.errors import InputError, UnsupportedError
 from onnx_bridge._graph.types import HostArray
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
+from onnx_bridge._api.compat.options import SessionOptions
 from onnx_bridge._compile.placement import devices_of, find_device
-from onnx_bridge._graph.errors import InputError
+from onnx_bridge._graph.errors import InputError, UnsupportedError
 
 _OWN_NAMES = {"tpu": "TPUExecutionProvider", "gpu": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
 _PLATFORMS = {name: platform for platform, name in _OWN_NAMES.items()} | dict.fromkeys(
     ["TensorrtExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider"], "gpu"
 )
@@ -52,3 +54,17 @@ def device_for(providers: Sequence[Any] | None, provider_options: Sequence[Mappi
     if name != choices[0][0]:
         warnings.warn(f"{choices[0][0]} is not available; using {name}", stacklevel=3)
     return find_device(f"{_PLATFORMS[name]}:{(options or {}).get('device_id', 0)}")
+
+
+def check_fallback(options: SessionOptions, device: jax.Device, providers: Sequence[Any] | None) -> None:
+    """Refuse the CPU as the session's device, and as one of its `providers`, if `options` say so."""
+    try:
+        if options.get_session_config_entry(_NO_FALLBACK) != "1":
+            return
+    except (InputError, RuntimeError):  # there is no such entry; the second is from ONNX Runtime's own class
+        return
+    listed = [providers] if isinstance(providers, str) else providers or ()
+    if _OWN_NAMES["cpu"] in (each if isinstance(each, str) else each[0] for each in listed):
+        raise InputError(f"the providers include {_OWN_NAMES['cpu']}, but {_NO_FALLBACK} rules that out")
+    if device.platform == "cpu":
+        raise UnsupportedError(f"the model would run on the CPU, but {_NO_FALLBACK} disables the fallback to it")
