@@ -9,6 +9,7 @@
 #include "patches.h"
 #include "weights.h"
 #include "winograd.h"
+#include "winograd_checks.h"
 
 namespace {
 
@@ -47,20 +48,20 @@ class Winograd {
     const int64_t size = divide_up(tiles_, blocks), panels = weights_.panels;
     blocks = divide_up(tiles_, size);
     const int64_t range = blocks >= 8 * threads ? panels : 1, ranges = panels / range;
-    std::atomic<bool> finite{true};
+    std::atomic<bool> suits{true};
     share_tasks(blocks * ranges, threads, [&](Tasks& tasks) {
       Worker worker(*this, size);
-      for (int64_t task; tasks.take(task);) {
+      for (int64_t task; suits && tasks.take(task);) {
         const int64_t first = task / ranges * size;
         worker.transform_input(first, std::min(first + size, tiles_));
         for (int64_t panel = task % ranges * range, end = panel + range; panel < end; ++panel) {
           worker.multiply_panel(panel);
-          if (!worker.transform_output(panel)) finite = false;
+          if (!worker.transform_output(panel)) suits = false;
+          if (!Codes && !first && has_hand_made_filter(weights_, panel, 9, words_, w_.outputs)) suits = false;
         }
       }
     });
-    // The transforms spread an infinity or a NaN over its whole tile, so such an input gets the plain sums instead.
-    if (!finite) convolve(call_);
+    if (!suits) convolve(call_);
   }
 
  private:
@@ -124,19 +125,22 @@ class Winograd {
       }
     }
 
-    // Returns whether every result was finite.
+    // Returns whether the results can be kept.
     bool transform_output(int64_t panel) {
       const int64_t first = panel * width_, columns = std::min(width_, w_.outputs - first), step = sums_step_;
       const Shortcut* shortcut = all_.epilogue_.shortcut();
       if (shortcut && (Codes || columns % kLanes || !shortcut->is_plain())) shortcut = nullptr;
       const Shortcut plain = shortcut ? *shortcut : Shortcut{};
-      Floats nothing{};                                                            // x * 0 is NaN unless x is finite
+      bool are_even = true;
       const ZeroPoints none{0, Codes ? all_.zero_points_->column_sums : nullptr};  // they were subtracted first
       int64_t offsets[kBatch + Tile * Tile], held = 0;
       for_each_tile([&](int64_t tile, int64_t sample, int64_t row, int64_t column) {
         const int64_t down = std::min<int64_t>(Tile, w_.y.out_size - row),
                       across = std::min<int64_t>(Tile, w_.x.out_size - column);
+        Peaks<Tile * Tile> peaks;
+        int32_t places = 0;
         for (int64_t i = 0; i < down; ++i) {
+          places |= ((1 << across) - 1) << i * Tile;
           const int64_t start = w_.result_offset(sample, row + i, column);
           for (int64_t j = 0; j < across; ++j) offsets[held + i * across + j] = start + j * w_.outputs;
         }
@@ -150,19 +154,20 @@ class Winograd {
           EACH(j, Tile) {
             T::template output<kSpan>(v + j);
             EACH(i, Tile) {
+              if constexpr (!Codes) peaks.add(i * Tile + j, v[i * kSpan + j]);
               if (i >= down || j >= across) continue;
               const Floats value = Codes ? Floats(Ints(v[i * kSpan + j]) >> 2) : Floats(v[i * kSpan + j]);
-              if (!Codes) nothing = multiply_add(value, Floats{}, nothing);
               !Codes&& shortcut ? plain.finish_plain(value, offsets[i * across + j], first + at)
                                 : store(results_ + (held + i * across + j) * width_ + at, value);
             }
           }
         }
+        if (!Codes) are_even &= peaks.are_even(shows_sizes(panel, columns) ? places : 0);
         if (shortcut || ((held += down * across) < kBatch && first_ + tile + 1 < last_)) return;
         all_.epilogue_.finish(
             {results_, width_, std::exchange(held, 0), offsets, first, columns, Codes ? &none : nullptr});
       });
-      return lane_sum(nothing) == 0;
+      return are_even;
     }
 
    private:

@@ -9,6 +9,7 @@
 #include "patches.h"
 #include "weights.h"
 #include "winograd.h"
+#include "winograd_checks.h"
 
 namespace {
 
@@ -136,29 +137,31 @@ class Worker {
     }
   }
 
-  // Returns whether every result was finite.
+  // Returns whether the results can be kept.
   bool transform_output(int64_t panel) {
     const int64_t first = panel * width_, columns = std::min(width_, w_.outputs - first), step = sums_step_;
     const Shortcut* const shortcut = columns % kLanes ? nullptr : l_.epilogue.shortcut();
     const bool uses_all = points_used_ == Points;
-    Floats nothing{};  // x * 0 is NaN unless x is finite
+    bool are_even = true;
     int64_t held = 0;
     for (int64_t tile = 0; tile < rows_; ++tile) {
       int64_t offsets[kTile], real = 0;
       EACH(j, kTile) offsets[j] = held_[held + j] = offsets_[j * size_ + tile], real += !j || offsets[j] != offsets[0];
+      Peaks<kTile> peaks;
       for (int64_t at = 0; at < columns; at += kLanes) {
         Floats v[Points], results[kTile][1];
         EACH(i, Points) v[i] = i < Points - 1 || uses_all ? load(sums_ + i * step + tile * width_ + at) : Floats{};
+        peaks.add_term(v[1]);  // a last group of fewer taps reads inputs beyond the tile's windows
         T::template output<1>(v);
-        nothing = multiply_add((v[0] + v[1]) + (v[2] + v[3]), Floats{}, nothing);
-        EACH(j, kTile) results[j][0] = v[j];
+        EACH(j, kTile) results[j][0] = v[j], peaks.add(j, v[j]);
         if (shortcut) shortcut->finish(results, offsets, first + at);
         if (!shortcut) EACH(j, kTile) store(results_ + (held + j) * width_ + at, v[j]);
       }
+      are_even &= peaks.are_even(shows_sizes(panel, columns) ? (1 << real) - 1 : 0);
       held += real;
     }
     if (!shortcut) l_.epilogue.finish({results_, width_, held, held_, first, columns});
-    return lane_sum(nothing) == 0;
+    return are_even;
   }
 
  private:
@@ -193,8 +196,9 @@ class Worker {
   int64_t block_ = -1, rows_ = 0, next_input_ = 0, next_bytes_ = 0;
 };
 
+// Returns whether the results can be kept.
 template <int Points>
-bool is_finite_after(const Call& call, const Line& line) {
+bool try_tiles(const Call& call, const Line& line) {
   const Window& w = line.w;
   const int64_t rows = w.batch * w.y.out_size, panels = line.weights.panels;
   const int threads = threads_for(
@@ -207,18 +211,20 @@ bool is_finite_after(const Call& call, const Line& line) {
   const int64_t size = std::min(round_up(divide_up(line.tiles, blocks), blocks > 4 * threads ? 6 : 1), line.tiles);
   blocks = divide_up(line.tiles, size);
   const int64_t range = rows * blocks >= 8 * threads ? panels : 1, ranges = panels / range;
-  std::atomic<bool> finite{true};
+  std::atomic<bool> suits{true};
   share_tasks(rows * blocks * ranges, threads, [&](Tasks& tasks) {
     Worker<Points> worker(line, size);
-    for (int64_t task; tasks.take(task);) {
+    for (int64_t task; suits && tasks.take(task);) {
       worker.transform_input(task / ranges, blocks);
       for (int64_t panel = task % ranges * range, end = panel + range; panel < end; ++panel) {
         worker.multiply_panel(panel, ranges == 1);
-        if (!worker.transform_output(panel)) finite = false;
+        if (!worker.transform_output(panel)) suits = false;
+        if (task < ranges && has_hand_made_filter(line.weights, panel, w.x.kernel, w.channels, w.outputs))
+          suits = false;
       }
     }
   });
-  return finite;
+  return suits;
 }
 
 void sum_plainly(const Call& call, Layer layer, float slope) {
@@ -243,7 +249,5 @@ void winograd_line(const Call& call) {
   const Line line(call, layer);
   require(!line.weights.is_staged(), "the weights must be packed floats");
   if (!layer.places) return;
-  // The transforms spread an infinity or a NaN over its whole tile, so such an input gets the plain sums instead.
-  if (!(w.x.kernel == 3 ? is_finite_after<6>(call, line) : is_finite_after<8>(call, line)))
-    sum_plainly(call, layer, line.slope);
+  if (!(w.x.kernel == 3 ? try_tiles<6>(call, line) : try_tiles<8>(call, line))) sum_plainly(call, layer, line.slope);
 }
