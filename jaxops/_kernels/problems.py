@@ -161,6 +161,7 @@ class Attention:
     has_sink: bool
     starts_at_zero: bool  # whether the offset is known to be zero
     cached: bool = False  # whether the keys and values lie in a cache, which has its heads first
+    blanks: bool = False  # whether a masked score is the bias alone, and not minus infinity
 
     @property
     def params(self) -> dict[str, object]:

@@ -138,12 +138,14 @@ def attend_plain(
     lengths: Array | None = None,
     sizes: Array | None = None,
     cached: bool = False,
+    blanks: bool = False,
 ) -> tuple[Array, Array | None]:
     """`attention`, and its scores at the stage `keep`.
 
     `sink` is, for each head, the score of a key of value zero. `lengths`, of the shape [...], counts the keys that
     each sample may see. `sizes` are the true sizes of the first leading axis, of the queries and of the keys.
-    `cached` says that the keys and values lie in memory as they are given, with their heads first.
+    `cached` says that the keys and values lie in memory as they are given, with their heads first. With `blanks`,
+    the score of a masked key is its bias alone.
     """
     q, k, v = shapes = [jnp.shape(each) for each in (query, key, value)]
     dtype = jnp.result_type(query)
@@ -168,6 +170,7 @@ def attend_plain(
         has_sink=sink is not None,
         starts_at_zero=isinstance(offset, int) and offset == 0,
         cached=cached,
+        blanks=blanks,
     )
     operands: list[Any] = [query, key, value, mask, bias, offset, sink, lengths]  # jit makes arrays of them
     return _attend(AttentionOperands(*operands), sizes, kernel=ATTENTION.choose(problem), problem=problem)

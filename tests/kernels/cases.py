@@ -423,6 +423,7 @@ def attention(rng):
     given = {name: each for name, each in given.items() if rng.random() < 0.4}
     options = {"causal": rng.random() < 0.4, "window": pick(rng, [(None, None), (None, None), (5, None), (20, 3)])}
     options |= {"softcap": pick(rng, [None, None, 2.0]), "dead_rows": pick(rng, ["zero", "nan", "clear"])}
+    options["blanks"] = "mask" in given and rng.random() < 0.5
     real = ()
     if rng.random() < 0.5:
         given["sizes"] = np.array(

@@ -62,6 +62,7 @@ def _apply(
             scale=problem.scale,
             softcap=float(problem.softcap or 0),
             dead_rows=get_args(DeadRows).index(problem.dead_rows),
+            blanks=problem.blanks,
             left=left,
             right=right,
         ).reshape(stored.shape)

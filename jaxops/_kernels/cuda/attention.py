@@ -65,12 +65,14 @@ def _kernel(
         (top, total, sums), part = state, jax.ds(tile * _KEYS, _KEYS)
         scores = times_transpose(q, key[part, :], precision) * problem.scale
         scores = problem.softcap * jnp.tanh(scores / problem.softcap) if problem.softcap else scores
+        if mask is not None and problem.blanks:
+            scores = jnp.where(mask[:, part] != 0, scores, np.float32(0))
         scores = scores if bias is None else scores + bias[:, part].astype(np.float32)
         row, column = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (0, 1))
         column += tile * _KEYS
         behind = first_row + row - column
         is_seen = (column < keys) & (behind <= left) & (behind >= -right)
-        is_seen = is_seen if mask is None else is_seen & (mask[:, part] != 0)
+        is_seen = is_seen if mask is None or problem.blanks else is_seen & (mask[:, part] != 0)
         scores = jnp.where(is_seen, scores, np.float32(-np.inf))
         new_top = jnp.maximum(top, scores.max(1))
         weights, shrink = jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)

@@ -118,8 +118,9 @@ def attention(
         bias = zeroed(cleared, bias)
     if key is None or found.leading is not None or (key_folded is not None and not _only_swaps(key, key_folded, key_t)):
         key, key_single = _swapped(key_t), None
-    rank = max(x.ndim for x in (query, key, value, bias) if x is not None)
-    operands: list[Any] = [None if x is None else with_rank(x, max(rank, 3)) for x in (query, key, value, bias)]
+    given = query, key, value, bias, found.shown
+    rank = max(x.ndim for x in given if x is not None)
+    operands: list[Any] = [None if x is None else with_rank(x, max(rank, 3)) for x in given]
     heads = [1 if x is None else x.shape[-3] for x in operands]
     has_heads = rank > 3 and not _is_open(*heads)
     has_heads = has_heads and heads[1] == heads[2] and {*heads} <= {1, heads[0]}
@@ -128,10 +129,9 @@ def attention(
         if None not in map(_count, groups) and _count(groups[0]) == _count(groups[1]):
             operands[1:3] = groups
     else:  # every leading axis is a batch axis, which may be padded and broadcasts freely
-        operands = [
-            None if x is None else jaxops.expand_dims(with_rank(x, rank), rank - 2) for x in (query, key, value, bias)
-        ]
-    y, _ = attend(*operands[:3], bias=operands[3], scale=scale, dead_rows="clear" if clears_nan else "nan")
+        operands = [None if x is None else jaxops.expand_dims(with_rank(x, rank), rank - 2) for x in given]
+    dead_rows, blanks = "clear" if clears_nan else "nan", found.shown is not None
+    y, _ = attend(*operands[:3], bias=operands[3], mask=operands[4], scale=scale, dead_rows=dead_rows, blanks=blanks)
     y = y if has_heads else _without_axis(y, rank - 2)
     if found.share is not None:
         y = elementwise(lambda y, share: y * share.astype(y.dtype), y, found.share)

@@ -28,12 +28,16 @@ class Step:
 
 @dataclasses.dataclass
 class Operands:
-    """Attention as `softmax(query @ key_t + bias) @ value`, with zero weights in the rows where `cleared` is true."""
+    """Attention as `softmax(query @ key_t + bias) @ value`, with zero weights in the rows where `cleared` is true.
+
+    Where `shown` is false, the score is the bias alone, even if the product is NaN.
+    """
 
     query: Tensor
     key_t: Tensor
     value: Tensor
     bias: Tensor | None = None
+    shown: Tensor | None = None
     cleared: Tensor | None = None
     share: Tensor | None = None  # what each row's weights add up to, where that may be between 0 and 1
     leading: tuple[Dim, ...] | None = None  # the result's leading axes, if the operands have them grouped otherwise
@@ -82,7 +86,7 @@ def gather_steps(
             rank = max(rank, x.ndim)
             _apply(found, step, grouping.finest(x))
     found.value, found.leading = grouping.finest(value), grouping.current
-    if found.bias is not None and any(step.kind in ("hide", "show", "floor") for step in steps):
+    if found.bias is not None and any(step.kind == "floor" for step in steps):
         found.query = _blind_where_all_is_hidden(found.query, found.bias)
     return found
 
@@ -123,6 +127,8 @@ def _apply(found: Operands, step: Step, x: Tensor) -> None:
     elif step.kind in ("hide", "show"):
         shown = step.kind == "show"
         found.bias = elementwise(lambda x, bias: jnp.where(x == shown, bias, step.number), x, bias)
+        kept = x if shown else elementwise(jnp.logical_not, x)
+        found.shown = kept if found.shown is None else elementwise(jnp.logical_and, found.shown, kept)
     elif step.kind == "clear":
         _require(_broadcasts(x, 1))
         found.cleared = x

@@ -144,6 +144,7 @@ class Worker {
       for (int64_t at = 0; at < keys * width; at += kLanes)
         store(scores + at, p_.softcap * hyperbolic_tangent(load(scores + at) / p_.softcap));
     }
+    if (p_.mask.data && p_.blanks) replace_masked(first, keys, 0);
     if (p_.bias.data && p_.bias.place_step == 0 && (p_.group == 1 || p_.bias.head_step == 0)) {
       const float* const row = p_.bias.at(sample_, heads_[0], 0) + first;  // of a padding mask, which is mostly zeros
       for (int64_t key = 0; key < keys; ++key) {
@@ -155,11 +156,15 @@ class Worker {
         store(scores + key * width + lane, load(scores + key * width + lane) + bias);
       });
     }
-    if (p_.mask.data) {
-      each_transposed(p_.mask, first, keys, [=](int64_t key, int64_t lane, Floats seen) {
-        store(scores + key * width + lane, seen != 0.f ? load(scores + key * width + lane) : splat(-kInfinity));
-      });
-    }
+    if (p_.mask.data && !p_.blanks) replace_masked(first, keys, -kInfinity);
+  }
+
+  void replace_masked(int64_t first, int64_t keys, float number) {
+    float* const scores = scores_;
+    const int64_t width = width_;
+    each_transposed(p_.mask, first, keys, [=](int64_t key, int64_t lane, Floats seen) {
+      store(scores + key * width + lane, seen != 0.f ? load(scores + key * width + lane) : splat(number));
+    });
   }
 
   void hide_outside_window(int64_t shift, int64_t keys) {

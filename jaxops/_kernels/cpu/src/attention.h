@@ -40,6 +40,7 @@ struct Attention {
         sinks(call.optional("sinks").shaped({query.heads}).floats()),
         scale(call.number("scale")),
         softcap(call.number("softcap")),
+        blanks(call.integer("blanks")),
         dead_rows(DeadRows(call.integer("dead_rows"))),
         left(call.integer("left")),
         right(call.integer("right")),
@@ -84,6 +85,7 @@ struct Attention {
   const int32_t *offsets, *lengths;
   const float* sinks;  // for each head, the score of a key whose value is zero
   float scale, softcap;
+  bool blanks;  // whether a masked score is the bias alone, and not minus infinity
   DeadRows dead_rows;
   int64_t left, right;  // how far a query sees each way, or -1 for no limit
   int64_t batch, queries, keys, group = 1;

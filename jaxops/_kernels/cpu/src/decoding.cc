@@ -60,10 +60,13 @@ struct Span {
     }
     Floats scores = lane_sums(parts);
     if (p.softcap != 0) scores = p.softcap * hyperbolic_tangent(scores / p.softcap);
-    if (p.bias.data) scores += read(p.bias.at(sample, head(row), place(row)) + first + at, real);
+    const Floats bias = p.bias.data ? read(p.bias.at(sample, head(row), place(row)) + first + at, real) : Floats{};
+    scores += bias;
     const Floats hidden = splat(-kInfinity);
     if (p.mask.data)
-      scores = read(p.mask.at(sample, head(row), place(row)) + first + at, real) != 0.f ? scores : hidden;
+      scores = read(p.mask.at(sample, head(row), place(row)) + first + at, real) != 0.f ? scores
+               : p.blanks                                                               ? bias
+                                                                                        : hidden;
     const auto [start, end] = p.seen(sample, place(row), place(row));
     const auto lane_of = [&](int64_t key) { return int32_t(std::clamp<int64_t>(key - first - at, 0, real)); };
     return lane_numbers() >= lane_of(start) ? (lane_numbers() < lane_of(end) ? scores : hidden) : hidden;

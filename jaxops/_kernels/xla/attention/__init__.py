@@ -50,9 +50,13 @@ def _gains_from_rounding(problem: Attention) -> bool:
 def _by_scores(
     x: AttentionOperands, _: None, epilogue: Epilogue, sizes: Array | None, problem: Attention, *, divides_last: bool
 ) -> Results:
+    shown, x = (x.mask, x._replace(mask=None)) if problem.blanks else (None, x)
     x, softcap, stages = _with_one_mask(x, sizes, problem), problem.softcap, {}
     scores = stages["product"] = scaled_scores(x.query, x.key, problem.scale)
     scores = stages["capped"] = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    if shown is not None:
+        shown, scores = same_rank(jnp.asarray(shown), scores)
+        scores = jnp.where(shown, scores, 0)
     scores = stages["masked"] = masked(scores, x.mask, x.bias)
     weights, total = _exponentials(scores, x.sink, problem.dead_rows)
     operand = x.value.dtype if _gains_from_rounding(problem) else weights.dtype
@@ -93,7 +97,7 @@ def _hides_only_a_triangle(problem: Attention) -> bool:
 
 
 def _suits_cudnn(problem: Attention) -> bool:
-    special = problem.softcap or problem.has_sink or problem.keep or problem.dead_rows == "clear"
+    special = problem.softcap or problem.has_sink or problem.keep or problem.blanks or problem.dead_rows == "clear"
     if special or not problem.has_one_dtype or problem.leading != problem.query[:-3]:
         return False
     shapes = [problem.query, problem.key, problem.value]
