@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core.arithmetic import exact_divide
+from jaxops._core.arithmetic import exact_divide, rounded
 from jaxops._core.jit import operator
 from jaxops._core.settings import current_platform
 from jaxops._core.size import Dim
@@ -37,7 +37,7 @@ def _reduce(
 
     def definition(x: Array) -> Array:
         y = _define(x, combine, identity, window, first_axis)
-        return y if divisor == 1 else exact_divide(y, np.array(divisor, y.dtype))
+        return y if divisor == 1 else rounded(exact_divide(y, np.array(divisor, y.dtype)))
 
     if pooling.suits(x, window, first_axis, maximum=combine is lax.max):
         return pooling.pool(x, window, definition, maximum=combine is lax.max, divisor=divisor)
@@ -126,7 +126,7 @@ def window_mean(
         starts = lax.broadcasted_iota(np.int32, shape, axis) * stride
         first, last = (jnp.clip((end - starts + dilation - 1) // dilation, 0, taps) for end in ends)
         count *= last - first
-    return exact_divide(total, jnp.maximum(count, 1).astype(total.dtype)).astype(x.dtype)
+    return rounded(exact_divide(total, jnp.maximum(count, 1).astype(total.dtype))).astype(x.dtype)
 
 
 def norm(x: Array, p: float, add_up: Callable[[Array], Array]) -> Array:

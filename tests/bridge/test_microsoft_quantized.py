@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import jax
@@ -6,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import jaxops
 import onnx_bridge
 from tests import harness
 from tests.harness import assert_same, check, check_gradient, check_lowers, onnxruntime_outputs, run, with_constants
@@ -86,6 +88,41 @@ def test_against_onnxruntime(op_type, inputs, attributes):
     model, feed = with_constants(model, feed, list(feed)[1:])
     vary = ["x0[1]" if "transA" in attributes else "x0[0]"]
     assert_same(harness.run_padded(model, feed, vary), onnxruntime_outputs(model, feed))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("scale", [np.float32(1 / 16), np.float32(0.1)])
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("QLinearAdd", {}),
+        ("QLinearMul", {}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 2]}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 3], "channels_last": 1}),
+        ("QLinearAveragePool", {"kernel_shape": [2, 4]}),
+        ("QLinearGlobalAveragePool", {}),
+    ],
+)
+def test_ties_round_as_in_onnxruntime(op_type, attributes, scale, dtype):
+    even, odd = (dtype(np.iinfo(dtype).min + each) for each in (130, 121))
+    x = codes(8, 16, 2 + attributes.get("channels_last", 0), 4, dtype=dtype), scale, even
+    rest = {
+        "QLinearAdd": [codes(*x[0].shape, dtype=dtype), scale, even, 2 * scale],
+        "QLinearMul": [codes(*x[0].shape, dtype=dtype) // 32, scale, dtype(0), 4 * scale * scale],
+    }
+    model, feed = single(op_type, *x, *rest.get(op_type, [scale]), odd, **attributes)
+    model, feed = with_constants(model, feed, [name for name, each in feed.items() if not each.ndim])
+    assert_same(run(model, feed), onnxruntime_outputs(model, feed))
+
+
+@pytest.mark.parametrize("instructions", [None, "none"])
+def test_a_sample_with_nan_leaves_the_others_in_dynamic_quantization(instructions):
+    x = floats(3, 40, 64)
+    x[0, 3, 5] = np.nan
+    model, feed = with_constants(*single("DynamicQuantizeMatMul", x, weights(64, 4), scales(4)), ["x1", "x2"])
+    with jaxops.use_instructions(instructions) if instructions else contextlib.nullcontext():
+        (y,) = run(model, feed)
+    assert_same(y[1:], onnxruntime_outputs(model, {"x0": np.nan_to_num(x)})[0][1:])
 
 
 def test_qlinear_concat():

@@ -138,13 +138,13 @@ def sum_places(x: Array, sizes: Array | None = None) -> Array:
 
 
 def value_range(x: Array, sizes: Array | None = None) -> Array:
-    """The least and the greatest of zero and the float32 `x`."""
+    """The least and the greatest of zero and the float32 `x`. NaN is passed over."""
     result = ShapeDtypeStruct((2,), np.float32)
 
     def native(x: Array, sizes: Array | None) -> Array:
         return ffi("value_range", result, {"input": images.as_image(x), "sizes": images.image_sizes(sizes)})
 
     def definition(x: Array, sizes: Array | None) -> Array:
-        return jnp.stack([extreme(cleared(x, sizes), initial=0) for extreme in (jnp.min, jnp.max)])
+        return jnp.stack([extreme(cleared(x, sizes), initial=0) for extreme in (jnp.nanmin, jnp.nanmax)])
 
     return call(native, definition, result, x, sizes)

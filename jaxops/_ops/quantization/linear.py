@@ -172,7 +172,7 @@ def dequantize(
 def dynamic_quantize(x: TensorLike) -> tuple[Tensor, Array, Array]:
     """Quantise to uint8 over the range that holds all of `x` and zero. Returns codes, scale and zero point.
 
-    The scale is float32, and 1 if `x` is all zeros or empty.
+    The scale is float32, and 1 if `x` is all zeros or empty. NaN does not count towards the range, and gets code 0.
 
     >>> jaxops.dynamic_quantize(jnp.array([-10.0, 0.0, 500.0]))
     (Array([  0,   5, 255], dtype=uint8), Array(2., dtype=float32), Array(5, dtype=uint8))
@@ -181,7 +181,7 @@ def dynamic_quantize(x: TensorLike) -> tuple[Tensor, Array, Array]:
     by_rows = rows.suits(raw(x).shape, x.dtype)
     sizes = true_sizes(x) if by_rows and not is_padded(x, [-1]) else None
     data = fill(x, 0) if sizes is None else raw(x)  # the range holds 0 in any case
-    low, high = rows.value_range(data, sizes) if by_rows else (jnp.min(data, initial=0), jnp.max(data, initial=0))
+    low, high = rows.value_range(data, sizes) if by_rows else (jnp.nanmin(data, initial=0), jnp.nanmax(data, initial=0))
     scale = jnp.where(low == high, 1, exact_divide(high - low, 255))
     zero_point = encode(exact_divide(-low, scale), None, jnp.uint8)
     if by_rows:

@@ -1,13 +1,22 @@
-"""Operators on codes that are defined as: dequantise, the standard operator, quantise."""
+"""Operators on codes that are defined as: dequantise, the standard operator, quantise.
 
+Ties are common in these, as when two scales are equal, and the order of the arithmetic decides them. So sums, products
+and means follow the order of ONNX Runtime's kernels.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from onnx import TensorProto
 
+from jaxops.extend import equal
+from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Attribute, Builder
 from onnx_bridge._graph.registry import Attributes, find_operator, op, require_inputs, rewrite
+from onnx_bridge._ops._elementwise import ELEMENTWISE
 from onnx_bridge._ops.microsoft.channels_last import CONV_ATTRIBUTES, only_attributes, spatial
 from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.values import Operand
@@ -18,6 +27,31 @@ _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape"
 @op("jaxops::ZeroOfType", layout=layouts.transparent, differentiable=False)
 def zero_of_type(x: Operand) -> Operand:
     return jnp.zeros((), x.dtype)
+
+
+@op("jaxops::MultiplyAdd", differentiable=False, **ELEMENTWISE)
+def multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c`, rounded once where the processor can."""
+    return a * b + c
+
+
+@op("jaxops::ChooseByWindow", differentiable=False)
+def choose_by_window(x: Tensor, whole: Tensor, other: Tensor, *, kernel: tuple[int, ...], first_axis: int) -> Tensor:
+    """`whole` if one window covers the image `x`, and else `other`."""
+    return whole if all(map(equal, x.shape[first_axis:], kernel)) else other
+
+
+def _float(b: Builder, x: str) -> str:
+    return b.add("Cast", x, to=TensorProto.FLOAT) if x else b.constant(np.float32(0))
+
+
+def _steps(b: Builder, x: str, zero_point: str) -> str:
+    return _real(b, x, b.constant(np.float32(1)), zero_point)
+
+
+def _nearest(b: Builder, y: str, like: str) -> str:
+    """The code nearest to `y`, which includes its zero point, so that a tie goes to the even code."""
+    return _coded(b, y, b.constant(np.float32(1)), "", like)
 
 
 def _real(b: Builder, x: str, scale: str, zero_point: str) -> str:
@@ -39,7 +73,25 @@ def dequantize_linear(b: Builder, x: str, scale: str, zero_point: str = "", *, a
     return b.add("DequantizeLinear", x, scale, zero_point, axis=axis)
 
 
-def _declare_binary(kind: str) -> None:
+_Coded = tuple[str, str, str]  # codes, their scale and their zero point
+
+
+def _sum(b: Builder, first: _Coded, second: _Coded, scale: str, zero: str) -> str:
+    (x, x_scale, x_zero), (y, y_scale, y_zero) = first, second
+    x_ratio, y_ratio = b.add("Div", x_scale, scale), b.add("Div", y_scale, scale)
+    shift = b.add("jaxops::MultiplyAdd", x_ratio, _float(b, x_zero), b.add("Mul", y_ratio, _float(b, y_zero)))
+    rest = b.add("jaxops::MultiplyAdd", _steps(b, y, ""), y_ratio, b.add("Sub", _float(b, zero), shift))
+    return b.add("jaxops::MultiplyAdd", _steps(b, x, ""), x_ratio, rest)
+
+
+def _product(b: Builder, first: _Coded, second: _Coded, scale: str, zero: str) -> str:
+    (x, x_scale, x_zero), (y, y_scale, y_zero) = first, second
+    ratio = b.add("Div", b.add("Mul", x_scale, y_scale), scale)
+    product = b.add("Mul", _steps(b, x, x_zero), _steps(b, y, y_zero))
+    return b.add("Add", b.add("Mul", product, ratio), _float(b, zero))
+
+
+def _declare_binary(kind: str, combine: Callable[[Builder, _Coded, _Coded, str, str], str]) -> None:
     @rewrite(f"com.microsoft::QLinear{kind}", differentiable=False)
     def binary(
         b: Builder,
@@ -53,11 +105,11 @@ def _declare_binary(kind: str) -> None:
         zero: str = "",
     ) -> str:
         require_inputs(B=y, B_scale=y_scale, C_scale=scale)
-        return _coded(b, b.add(kind, _real(b, x, x_scale, x_zero), _real(b, y, y_scale, y_zero)), scale, zero, x)
+        return _nearest(b, combine(b, (x, x_scale, x_zero), (y, y_scale, y_zero), scale, zero), x)
 
 
-_declare_binary("Add")
-_declare_binary("Mul")
+_declare_binary("Add", _sum)
+_declare_binary("Mul", _product)
 
 
 @rewrite("com.microsoft::QLinearSigmoid", differentiable=False)
@@ -128,19 +180,25 @@ def average_pool(
     only_attributes(attributes, [*_POOL_ATTRIBUTES, "channels_last"])
     if "kernel_shape" not in attributes:
         raise ValueError("attribute 'kernel_shape' is required")
-    if (
-        attributes.get("ceil_mode")
-        and attributes.get("count_include_pad")
-        and "SAME" not in attributes.get("auto_pad", "")
-    ):
+    is_same, last = "SAME" in attributes.get("auto_pad", ""), attributes.get("channels_last", 0)
+    has_pads = is_same or any(attributes.get("pads") or ())
+    if attributes.get("ceil_mode") and attributes.get("count_include_pad") and not is_same:
         attributes = _overhang_as_pads(attributes)
-    return _coded(b, spatial(b, "AveragePool", _real(b, x, x_scale, x_zero), **attributes), scale, zero, x)
+    means = spatial(b, "AveragePool", b.add("Mul", _steps(b, x, x_zero), x_scale), **attributes)
+    y = _nearest(b, b.add("Add", b.add("Div", means, scale), _float(b, zero)), x)
+    if has_pads:
+        return y
+    whole = global_average_pool(b, x, x_scale, x_zero, scale, zero, channels_last=last)
+    return b.add("jaxops::ChooseByWindow", x, whole, y, kernel=attributes["kernel_shape"], first_axis=1 if last else 2)
 
 
 @rewrite("com.microsoft::QLinearGlobalAveragePool", differentiable=False)
 def global_average_pool(b: Builder, x: str, x_scale: str, x_zero: str, scale: str, zero: str, **attributes: int) -> str:
     only_attributes(attributes, ["channels_last"])
-    return _coded(b, spatial(b, "GlobalAveragePool", _real(b, x, x_scale, x_zero), **attributes), scale, zero, x)
+    means = spatial(b, "GlobalAveragePool", _steps(b, x, x_zero), **attributes)
+    count = _float(b, b.add("Div", b.add("Size", x), b.add("Max", b.add("Size", means), b.constant(np.int64(1)))))
+    sums, ratio = b.add("Round", b.add("Mul", means, count)), b.add("Div", x_scale, b.add("Mul", scale, count))
+    return _coded(b, b.add("Mul", sums, ratio), b.constant(np.float32(1)), zero, x)
 
 
 @rewrite("com.microsoft::QLinearConcat", differentiable=False)

@@ -201,23 +201,22 @@ void value_range(const Call& call) {
   const Array input = call.operand("input");
   float* const result = call.result().shaped({2}).floats();
   const float* data = input.floats();
-  // The bits of magnitudes order as integers do, with NaN above all.
+  // The bits of magnitudes order as integers do. NaN is passed over.
   std::atomic<int32_t> extremes[2] = {0, 0};
   share_rows(call, input, 0.15 * double(input.shape.empty() ? 0 : input.shape.back()),
              [&](const int64_t* offsets, int64_t rows, float*) {
-               Floats low{}, high{};
-               Ints is_nan{};
+               Floats low{}, high{}, low_b{}, high_b{};
                for (int64_t row = 0, columns = input[3]; row < rows; ++row) {
                  for (int64_t at = 0; at < columns; at += 2 * kLanes) {
                    const Floats a = read(data + offsets[row] + at, lanes_of(columns - at));
                    const Floats b = at + kLanes < columns
                                         ? read(data + offsets[row] + at + kLanes, lanes_of(columns - at - kLanes))
                                         : a;
-                   low = smaller(smaller(a, b), low), high = larger(larger(a, b), high), is_nan |= (a != a) | (b != b);
+                   low = smaller(a, low), high = larger(a, high), low_b = smaller(b, low_b), high_b = larger(b, high_b);
                  }
                }
                for (int which : {0, 1}) {
-                 const Ints sizes = (Ints(which ? high : low) | is_nan) & 0x7fffffff;
+                 const Ints sizes = Ints(which ? larger(high, high_b) : smaller(low, low_b)) & 0x7fffffff;
                  const int32_t found = across_lanes(sizes, [](Ints a, Ints b) { return a > b ? a : b; });
                  for (int32_t known = extremes[which].load();
                       found > known && !extremes[which].compare_exchange_weak(known, found);) {
