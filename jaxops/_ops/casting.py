@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.arithmetic import rounded
 from jaxops._core.choices import check_choice
 from jaxops._core.jit import operator
 from jaxops._core.rules import exact, same_shape
@@ -58,6 +59,8 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = True, round_mode: s
     check_choice("round_mode", round_mode, ROUND_MODES)
     if x.dtype == dtype:
         return x
+    if x.dtype == bool and is_float(dtype) and dtype.itemsize > 1:
+        return rounded(x.astype(dtype))  # or XLA makes a product with it a select, and infinity times zero is zero
     x = widened(x)
     if dtype == jnp.float8_e8m0fnu:
         return _to_power_of_two(_as_float(x), saturate, round_mode)

@@ -1,11 +1,13 @@
 """Powers that are exact for integers, and quick for small constant exponents. The operands are plain."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core import control
 from jaxops._core.arithmetic import rounded
@@ -23,14 +25,32 @@ def power(base: Array, exponent: Plain) -> Array:
         return rounded(quick).astype(base.dtype).reshape(jnp.broadcast_shapes(base.shape, exponent.shape))
     dtype, (base, exponent) = base.dtype, jnp.broadcast_arrays(widened(base), widened(uploaded(exponent)))
     if is_float(dtype) and base.dtype == exponent.dtype:
-        return rounded(lax.pow(base, exponent)).astype(dtype)
+        return rounded(_float_power(base, exponent)).astype(dtype)
     if not is_float(dtype) and not is_float(exponent.dtype):
         return _integer_power(base, exponent)
     widest = jax.dtypes.canonicalize_dtype(np.float64)
-    result = lax.pow(base.astype(widest), exponent.astype(widest)).astype(dtype)
+    result = _float_power(base.astype(widest), exponent.astype(widest)).astype(dtype)
     if is_float(dtype):
         return result
     return jnp.where(exponent == jnp.floor(exponent), _integer_power(base, exponent.astype(int)), result)
+
+
+@jax.custom_jvp
+def _float_power(base: Array, exponent: Array) -> Array:
+    """JAX's own slope of `x ** 0` at zero is `0 * inf`, and so is the second derivative of `x ** 1`."""
+    return lax.pow(base, exponent)
+
+
+@functools.partial(_float_power.defjvp, symbolic_zeros=True)
+def _float_power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (base, exponent), (base_change, exponent_change) = primals, tangents
+    result, terms = _float_power(base, exponent), []
+    if not isinstance(base_change, SymbolicZero):
+        safe = jnp.where((base == 0) & (exponent == 0), 1, base)
+        terms.append(base_change * (exponent * _float_power(safe, exponent - 1)))
+    if not isinstance(exponent_change, SymbolicZero):
+        terms.append(exponent_change * (result * jnp.log(jnp.where(base == 0, 1, base))))
+    return result, functools.reduce(jnp.add, terms)
 
 
 def _constant_power(x: Array, exponent: float) -> Array | None:

@@ -1,12 +1,16 @@
 """Softmax and its relatives. Before opset 13, each worked on all the axes from `axis` on, as one."""
 
+import math
 from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
 
 import jaxops
 from jaxops.extend import normalize_axis
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
-from onnx_bridge._ops._elementwise import require_float
+from onnx_bridge._ops._elementwise import ELEMENTWISE, require_float
 from onnx_bridge._tracing import layouts
 
 
@@ -25,3 +29,9 @@ def _declare(kind: str, function: Callable[..., Tensor], *, differentiable: bool
 _declare("Softmax", jaxops.softmax)
 _declare("LogSoftmax", jaxops.log_softmax)
 _declare("Hardmax", jaxops.hardmax, differentiable=False)
+
+
+@op("jaxops::UnderflowLog", **ELEMENTWISE)
+def underflow_log(x: Array) -> Array:
+    """The logarithm `x`, or minus infinity where the number that it stands for would round to zero."""
+    return jnp.where(x < math.log(jnp.finfo(x.dtype).smallest_subnormal) - math.log(2), -jnp.inf, x)

@@ -15,6 +15,7 @@ from onnx_bridge._passes.integer_products import multiply_codes
 from onnx_bridge._passes.normalization import recognise_normalizations
 from onnx_bridge._passes.projections import merge_projections
 from onnx_bridge._passes.rotary import recognise_rotary
+from onnx_bridge._passes.subnormals import avoid_subnormals
 
 
 def optimize(model: Model, *, compile_constants: bool = True, merge_weights: bool = True) -> None:
@@ -29,6 +30,7 @@ def optimize(model: Model, *, compile_constants: bool = True, merge_weights: boo
     fold_constants(model, compile_constants=compile_constants)
     merge_duplicates(model)
     drop_unused(model)
+    avoid_subnormals(model)
     if merge_weights and compile_constants:
         tabulate_codes(model)
     for recognise in (recognise_normalizations, recognise_gelu, recognise_gates, recognise_rotary, recognise_attention):

@@ -1,5 +1,7 @@
 """NumPy versions of the operators that quantisers leave on every weight, so that folding them compiles nothing.
 
+Log and Sqrt are here because XLA would take a subnormal constant for zero.
+
 Each is a second implementation of its operator, and is tested against the device's. A kernel returns NotImplemented
 for whatever is unusual or malformed, and the adapter then decides.
 """
@@ -95,8 +97,14 @@ def _clip(x: HostArray, low: HostArray | None = None, high: HostArray | None = N
     return x if high is None else np.minimum(x, high)
 
 
+def _on_floats(function: np.ufunc) -> Callable[[HostArray], _Result]:
+    return lambda x: np.asarray(function(x)) if x.dtype in (np.float32, np.float64) else NotImplemented
+
+
 _KERNELS: dict[str, Callable[..., _Result]] = {
     "Clip": _clip,
     "DequantizeLinear": _dequantize,
+    "Log": _on_floats(np.log),
     "QuantizeLinear": _quantize,
+    "Sqrt": _on_floats(np.sqrt),
 }
