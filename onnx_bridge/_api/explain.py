@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, TypedDict
 
-from onnx_bridge._serve.program import Program
+from onnx_bridge._serve.host_steps import Runnable
 from onnx_bridge._serve.stage import Stage
 
 
@@ -28,7 +28,7 @@ class HostReport(TypedDict):
     inner: dict[str, list["StageReport | HostReport"]]
 
 
-def describe_steps(program: Program) -> list[StageReport | HostReport]:
+def describe_steps(program: Runnable) -> list[StageReport | HostReport]:
     """The steps as JSON values."""
     steps: list[StageReport | HostReport] = []
     for step in program.steps:

@@ -3,7 +3,7 @@
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,27 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Builder, Graph, Node, never_exits
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
+from onnx_bridge._serve.stage import Stage
 from onnx_bridge._tracing.evaluator import store_results
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.resolve import joined_operands, sequence_sizes
 from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import to_numpy
 
-if TYPE_CHECKING:
-    from onnx_bridge._serve.program import Program
-
-_ProgramType: TypeAlias = Callable[[Graph, Environment, Facts], "Program"]
 _CHUNK_SECONDS = 0.05  # how long a compiled loop runs before the host looks for an interruption
+
+
+class Runnable(Protocol):
+    """What a host step needs of a `Program`, which is itself made of steps."""
+
+    steps: list["Step"]
+
+    def run(self, inputs: Mapping[str, Value], call: Call) -> list[Value]: ...
+
+    def stages(self) -> Iterator[Stage]: ...
+
+
+_ProgramType: TypeAlias = Callable[[Graph, Environment, Facts], Runnable]
 
 
 def host_step(plan: HostPlan, environment: Environment, program_type: _ProgramType) -> "HostStep":
@@ -46,7 +56,7 @@ class HostStep:
 
     def __init__(self, plan: HostPlan, environment: Environment, program_type: _ProgramType) -> None:
         self.plan, self._environment, self._program_type = plan, environment, program_type
-        self.programs: dict[str, Program] = {}
+        self.programs: dict[str, Runnable] = {}
         self._prepare(plan.node)
 
     def _prepare(self, node: Node) -> None:
@@ -84,6 +94,9 @@ class HostStep:
             return program.run(outer | dict(zip(graph.inputs, inputs, strict=True)), call)
 
         return run
+
+
+Step: TypeAlias = Stage | HostStep
 
 
 class TextStep(HostStep):
