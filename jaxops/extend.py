@@ -13,6 +13,7 @@ from jaxops._core.control import cond, scan, vary_together, while_loop
 from jaxops._core.jit import operator
 from jaxops._core.machine import aligned_empty, core_count
 from jaxops._core.meshes import call_auto_sharded
+from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import (
     AnyArray,
@@ -27,7 +28,6 @@ from jaxops._core.padding import (
     refit,
     require_static,
     reserve,
-    spoiled,
     valid,
     with_axis,
 )

@@ -208,6 +208,8 @@ class _Executable:
             ]
             args, kwargs = self._cache.structure.unflatten(leaves)
             results, self._structure = jax.tree.flatten(self._cache.function(*args, **kwargs), is_padded)
+            # A gradient would leave its sizes behind, and a copy of it does not.
+            results = [dataclasses.replace(x) if isinstance(x, Padded) else x for x in results]
             # The true sizes of each result that has some on the tape. None stands for the shape pass's next value.
             self._recipes: dict[int, list[int | None]] = {}
             wanted: list[Size] = []

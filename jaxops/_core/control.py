@@ -83,6 +83,11 @@ def vary_together(arrays: X, *, like: object) -> X:
     return _varying(arrays, [axes] * len(jax.tree.leaves(arrays)))
 
 
+def varies_within(x: ArrayLike, other: ArrayLike) -> bool:
+    """Whether `other` varies over every mesh axis that `x` does."""
+    return _axes(x) <= _axes(other)
+
+
 def _in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 

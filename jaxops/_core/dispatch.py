@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.meshes import call_auto_sharded
+from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Padded
-from jaxops._core.padding import harmless, is_padded, on_device, padded, spoiled
+from jaxops._core.padding import harmless, is_padded, on_device, padded
 from jaxops._core.size import NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace, active_trace
 
@@ -96,7 +97,7 @@ class _Scalars:
 
     def detach(self, x: object) -> object:
         if not isinstance(x, Padded):
-            return x.__jax_array__() if isinstance(x, Size) else x
+            return _as_array(x)
         if x.data.ndim != len(x.sizes):
             raise ValueError(
                 f"a Padded has {len(x.sizes)} sizes for data of shape {x.data.shape}; for a batch, use jax.vmap"
@@ -116,6 +117,10 @@ class _Outcome(NamedTuple):
     results: object
     new_scalars: list[Array]
     overflowed: Array | bool | None
+
+
+def _as_array(value: object) -> object:
+    return value.__jax_array__() if isinstance(value, Size) else value
 
 
 def _is_detached(value: object) -> bool:
@@ -172,13 +177,12 @@ def _run(
             ) from None
         flags = [*flags, *([] if trace.failed is None else [trace.failed])]
         overflowed = functools.reduce(jnp.logical_or, flags) if flags else None
+        if overflowed is not None:
+            results = jax.tree.map(_as_array, results, is_leaf=is_padded)
+            results = spoiled(results, overflowed, detached)
         numbered = _Scalars(roots)
-
-        def detach(x: object) -> object:
-            x = numbered.detach(x)
-            return x if overflowed is None or isinstance(x, _Detached) else spoiled(cast(Array, x), overflowed)
-
-        return _Outcome(jax.tree.map(detach, results, is_leaf=is_padded), numbered.on_device(len(roots)), overflowed)
+        results = jax.tree.map(numbered.detach, results, is_leaf=is_padded)
+        return _Outcome(results, numbered.on_device(len(roots)), overflowed)
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "static"))

@@ -12,10 +12,11 @@ from jax import Array, lax
 from jaxops._core import rules
 from jaxops._core.dispatch import Arguments, call_rule, open_parts
 from jaxops._core.jit import operator
+from jaxops._core.mixing import require_no_mixing
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import holds, is_padded, padded, raw, valid
+from jaxops._core.padding import align, as_tensor, holds, is_padded, padded, raw, valid
 from jaxops._core.size import Dim, Size, select
-from jaxops._core.size_trace import skips_padding
+from jaxops._core.size_trace import active_trace, skips_padding
 from jaxops._core.slices import sliced_extent, window
 
 _FAR = np.iinfo(np.int32).max
@@ -30,6 +31,7 @@ def elementwise(function: Callable[..., object], *arrays: TensorLike) -> object:
     """Apply an elementwise JAX function to arrays that broadcast together, of which any may be `Padded`.
 
     `function` gets plain arrays at their capacities, and returns an array of their common shape, or several.
+    One that mixes elements along a padded axis, or reads its length, is a `ValueError`.
 
     >>> kept = jaxops.Padded(jnp.array([1, 9, 0, 0]), (jnp.array(2),))
     >>> jaxops.elementwise(jnp.maximum, kept, 5).trim()
@@ -38,10 +40,10 @@ def elementwise(function: Callable[..., object], *arrays: TensorLike) -> object:
     if next(open_parts(arrays), None) is None:
         return function(*arrays)
     # Not jitted, since a function made on the spot would be compiled again in every call.
-    return call_rule(functools.partial(_elementwise_rule, function), {"arrays": arrays}, {}, jit=False)
+    return call_rule(functools.partial(_checked_rule, function), {"arrays": arrays}, {}, jit=False)
 
 
-def _elementwise_rule(function: Callable[..., object], arguments: Arguments) -> object:
+def _checked_rule(function: Callable[..., object], arguments: Arguments) -> object:
     def checked(*arrays: Array) -> object:
         results, shape = function(*arrays), jnp.broadcast_shapes(*(x.shape for x in arrays))
         for result in jax.tree.leaves(results):
@@ -51,7 +53,12 @@ def _elementwise_rule(function: Callable[..., object], arguments: Arguments) -> 
                 )
         return results
 
-    return rules.elementwise(cast(Callable[..., Array], checked), *map(_like_first, arguments["arrays"]))
+    arrays, _ = align(*map(as_tensor, arguments["arrays"]))
+    results = rules.elementwise(cast(Callable[..., Array], checked), *map(_like_first, arrays))
+    if any(map(is_padded, arrays)):
+        with active_trace().inner_scope():
+            require_no_mixing(function, arrays)
+    return results
 
 
 def _like_first(x: TensorLike) -> TensorLike:
@@ -66,8 +73,8 @@ def _like_first(x: TensorLike) -> TensorLike:
 
 @operator("function", padding=rules.aware)
 def combined(arrays: tuple[TensorLike, ...], *, function: Callable[..., Array]) -> Tensor:
-    """`elementwise` for a function that stays the same from call to call."""
-    return cast(Tensor, _elementwise_rule(function, {"arrays": arrays}))
+    """`elementwise` for a function of our own, which stays the same from call to call."""
+    return rules.elementwise(function, *map(_like_first, arrays))
 
 
 def indexed(x: Padded, key: object) -> Tensor:

@@ -1,7 +1,9 @@
 """An array at a static capacity that knows its true size."""
 
 import dataclasses
+import functools
 import math
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import ClassVar, NoReturn, TypeAlias
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.axes import normalize_axis
@@ -41,10 +44,34 @@ def _both_ways(function: Callable[[Array, Array], Array]) -> tuple[Callable[["Pa
     return _binary(function), _binary(function, swap=True)
 
 
+@functools.lru_cache(64)
+def _to_the(exponent: int) -> Callable[[Array], Array]:
+    return lambda x: x**exponent
+
+
 def _off_tape(size: Dim | Array) -> int | Array:
     """A `Size` as a device scalar, which JAX's transformations can carry."""
     size = resolved(size) if isinstance(size, Size) else size  # a NumPy scalar is a run-time size, so it stays one
     return size.__jax_array__() if isinstance(size, Size) else size
+
+
+class _StaticSizes(tuple[int | None, ...]):
+    """The static part of a flattened `Padded`, with None for each run-time size.
+
+    `jax.grad` builds its result from this, with a `float0` in place of each size. So it also knows the array that it
+    came from, which has the gradient's sizes. JAX's caches compare only the tuple.
+    """
+
+    source: Callable[[], "Padded | None"] = type(None)
+    jax_trace: object = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _StaticSizes, (tuple(self),)
+
+
+def is_float0(x: object) -> bool:
+    """Whether it is what JAX gives as the gradient of an integer."""
+    return getattr(x, "dtype", None) == jax.dtypes.float0
 
 
 @jax.tree_util.register_pytree_node_class
@@ -60,6 +87,7 @@ class Padded:
         sizes: the true size of each axis: an `int` where it is static, else a scalar array.
         overflowed: whether the result needed more than the capacity, so that `data` lacks part of it, or met a
             run-time size that did not fit. Results inherit it, and a plain result is NaN, or its type's least value.
+            Gradients through it are NaN.
 
     >>> rows = jaxops.Padded(jnp.array([7, 8, 0, 0]), (jnp.array(2),))
     >>> rows.mask(0)
@@ -73,6 +101,7 @@ class Padded:
     data: Array
     sizes: tuple[Dim | Array, ...]  # ints, and scalar arrays or, inside `bucketed` and sessions, Sizes
     overflowed: Array | bool = False
+    _float0_leaves = None  # a gradient's leaves for its sizes and its overflow
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -107,7 +136,7 @@ class Padded:
         return Padded(self.data.astype(dtype), self.sizes, self.overflowed)
 
     def map(self, function: Callable[[Array], Array]) -> "Padded":
-        """Apply an elementwise JAX function, such as `jnp.exp`."""
+        """Apply an elementwise JAX function, such as `jnp.exp`. One that mixes padded rows is a `ValueError`."""
         return _methods().elementwise(function, self)
 
     def __getitem__(self, key: object) -> "Tensor":
@@ -144,7 +173,7 @@ class Padded:
 
     def __pow__(self, exponent: object) -> "Padded":
         # JAX multiplies for a whole exponent that it can see, which is exact and suits negative numbers.
-        return self.map(lambda x: x**exponent) if isinstance(exponent, int) else _binary(jnp.power)(self, exponent)
+        return _unary(_to_the(exponent))(self) if isinstance(exponent, int) else _binary(jnp.power)(self, exponent)
 
     __matmul__: ClassVar[Callable[..., "Tensor"]]  # the module of `matmul` sets these two
     __rmatmul__: ClassVar[Callable[..., "Tensor"]]
@@ -161,6 +190,11 @@ class Padded:
 
     def trim(self) -> Array:
         """The exact array. This waits for the device, so it cannot be called under `jit`."""
+        if is_float0(self.overflowed):
+            raise ValueError(
+                "this gradient has lost its sizes on the way out of a jit: call jax.grad outside that jit, "
+                "or use Padded(gradient.data, x.sizes)"
+            )
         if any(isinstance(each, (jax.core.Tracer, Size)) for each in (*self.sizes, self.overflowed)):
             raise ValueError("trim() needs concrete sizes: under jit use .data with .mask(), and trim outside")
         if self.data.ndim != len(self.sizes):
@@ -173,6 +207,8 @@ class Padded:
         window = tuple(slice(int(size)) for size in self.sizes)
         if not all(0 <= each.stop <= capacity for each, capacity in zip(window, self.data.shape, strict=True)):
             raise OverflowError(f"the sizes {[each.stop for each in window]} do not fit the capacity {self.data.shape}")
+        if is_float0(self.data):  # only NumPy has arrays of this type
+            return self.data[window]
         if all(each.stop == capacity for each, capacity in zip(window, self.data.shape, strict=True)):
             return jnp.asarray(self.data)
         data = jnp.asarray(self.data)
@@ -181,15 +217,26 @@ class Padded:
         # A slice on the device would compile once for every size, which is what padding is there to avoid.
         return jax.device_put(np.asarray(data)[window], data.sharding if data.committed else None)
 
-    def tree_flatten(self) -> tuple[_Leaves, tuple[int | None, ...]]:
+    def tree_flatten(self) -> tuple[_Leaves, _StaticSizes]:
         sizes = list(map(_off_tape, self.sizes))
-        static = tuple(size if isinstance(size, int) else None for size in sizes)
-        dynamic = [size for size in sizes if not isinstance(size, int)]
-        return (self.data, dynamic, self.overflowed), static
+        static = _StaticSizes(size if isinstance(size, int) else None for size in sizes)
+        if self._float0_leaves is not None:
+            return (self.data, *self._float0_leaves), static
+        static.source, static.jax_trace = weakref.ref(self), get_opaque_trace_state()
+        return (self.data, [size for size in sizes if not isinstance(size, int)], self.overflowed), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int | None, ...], leaves: _Leaves) -> "Padded":
+    def tree_unflatten(cls, static: _StaticSizes, leaves: _Leaves) -> "Padded":
         data, dynamic, overflowed = leaves
+        # Under another trace, `static` may come from a cache, and so from another array.
+        if (
+            is_float0(overflowed)
+            and (source := static.source()) is not None
+            and static.jax_trace == get_opaque_trace_state()
+        ):
+            gradient = cls(data, source.sizes, source.overflowed)
+            object.__setattr__(gradient, "_float0_leaves", (dynamic, overflowed))
+            return gradient
         remaining = iter(dynamic)
         return cls(data, tuple(next(remaining) if size is None else size for size in static), overflowed)
 

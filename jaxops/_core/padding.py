@@ -139,12 +139,6 @@ def harmless(x: T) -> T:
     return x
 
 
-def spoiled(x: Array, overflowed: Array | bool) -> Array:
-    """`x`, or after an overflow something that cannot be taken for an answer: NaN, or the least value of its type."""
-    mark = jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype != bool and jnp.iinfo(x.dtype).min
-    return jnp.where(overflowed, jnp.asarray(mark, x.dtype), x)
-
-
 def share_axis(arrays: dict[str, Any], axes: dict[str, int], broadcast: dict[str, int] | None = None) -> None:
     """`match` the named axes of `arrays`, which it updates. Those in `broadcast` may have size 1. Any may be None."""
     for named in (axes, axes | broadcast) if broadcast else (axes,):

@@ -88,9 +88,10 @@ class PureGraph:
             evaluate(graph.nodes, values, graph.outputs)
             results = [_output(name, values[value]) for name, value in zip(self.outputs, graph.outputs, strict=True)]
             results = results if dtype is None else float_type.converted(results, dtype)
-            overflowed = state.fault[0] != 0 if state.fault is not None and state.sources else None
-            marked = jax.tree.map(lambda x: _marked(x, overflowed), results, is_leaf=is_padded)
-            return dict(zip(self.outputs, marked, strict=True))
+            results = jax.tree.map(_off_tape, results, is_leaf=is_padded)
+            if state.fault is not None and state.sources:
+                results = spoiled(results, state.fault[0] != 0, given)
+            return dict(zip(self.outputs, results, strict=True))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -151,9 +152,8 @@ def _output(name: str, value: Value) -> Value:
         raise InputError(f"output '{name}': {error}") from None
 
 
-def _marked(x: Tensor, overflowed: Array | None) -> Tensor:
-    """An output that cannot be taken for a right one after an overflow."""
-    if isinstance(x, Padded):
-        sizes = tuple(on_device(size) if isinstance(size, Size) else size for size in map(resolved, x.sizes))
-        return Padded(x.data, sizes, False if overflowed is None else overflowed)
-    return x if overflowed is None else spoiled(x, overflowed)
+def _off_tape(x: Tensor) -> Tensor:
+    """An output whose run-time sizes are device scalars."""
+    if not isinstance(x, Padded):
+        return x
+    return Padded(x.data, tuple(on_device(size) if isinstance(size, Size) else size for size in map(resolved, x.sizes)))

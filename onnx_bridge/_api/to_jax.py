@@ -51,8 +51,8 @@ def to_jax(
         trainable: the names of the float constants that go in `params`, or a test that picks among the default ones.
         static_inputs: values for inputs that steer shapes or control flow. `fn` does not take these.
         capacities: bounds on sizes that depend on data, by the name of the node, of its output or of its operator.
-            Such outputs are `jaxops.Padded`. After an overflow they say so, and other outputs are NaN or their
-            type's least value.
+            Such outputs are `jaxops.Padded`. After an overflow they say so, other outputs are NaN or their
+            type's least value, and gradients are NaN.
         custom_ops: operators registered in a scope.
         dtype: a float type, such as `jnp.bfloat16`, for the weights, the activations and the outputs.
         names: with "modules", a weight that the exporter only numbered is named after the module that uses it.

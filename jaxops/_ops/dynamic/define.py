@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jaxops._core.buckets import bucket
 from jaxops._core.dispatch import open_parts
 from jaxops._core.jit import operator
+from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import refit, replace
+from jaxops._core.padding import raw, refit, replace
 from jaxops._core.size import Dim, Size
 
 Capacity: TypeAlias = int | Sequence[int] | None
@@ -123,9 +124,9 @@ def _compute(
     def wrap(data: Array) -> Padded:
         if data.shape != capacity:
             raise ValueError(f"{compute.__name__} must return its capacity {capacity}, got shape {data.shape}")
-        return Padded(data, tuple(sizes), overflowed)
+        return Padded(data, tuple(sizes))
 
-    return jax.tree.map(wrap, compute(*args, capacity=capacity, **dict(options)))
+    return spoiled(jax.tree.map(wrap, compute(*args, capacity=capacity, **dict(options))), overflowed, args)
 
 
 @dynamic_operator(
@@ -156,8 +157,5 @@ def inheriting(
     if not flags:
         return result
     true = tuple(own if size is None else size for size, own in zip(sizes, result.sizes, strict=True))
-    return Padded(
-        result.data,
-        true,
-        functools.reduce(jnp.logical_or, [*flags, jnp.asarray(invalid)], jnp.asarray(result.overflowed)),
-    )
+    overflowed = functools.reduce(jnp.logical_or, [*flags, jnp.asarray(invalid)], jnp.asarray(result.overflowed))
+    return spoiled(Padded(result.data, true), overflowed, list(map(raw, inputs)))

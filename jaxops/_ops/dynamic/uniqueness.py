@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxops._core import control
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
+from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, is_padded, on_device, padded, replace, spoiled
+from jaxops._core.padding import fill, is_padded, on_device, padded, replace
 from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape
 from jaxops._ops.dynamic.ranking import order_keys
 from jaxops._ops.gather import take
