@@ -44,7 +44,7 @@ def test_an_overflow_spoils_the_whole_gradient(name, differentiate):
 
 def test_an_overflow_spoils_the_gradient_through_an_axis_of_size_zero():
     slope = jax.grad(lambda x: jaxops.reduce_sum(jaxops.compress(x, x > 9) + kept(x)))
-    assert np.isnan(slope(FITS)).all() and not slope(-OVERFLOWS).any()
+    assert_same([slope(FITS), slope(-OVERFLOWS)], [np.float32([np.nan, 0, np.nan, 0]), np.zeros(4, np.float32)])
 
 
 def test_an_overflow_on_one_device_spoils_that_device_s_gradient():
