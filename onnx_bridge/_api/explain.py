@@ -41,18 +41,18 @@ def describe_steps(program: Runnable) -> list[StageReport | HostReport]:
 
 
 def describe_stage(stage: Stage) -> StageReport:
-    statistics, histories = stage.statistics, dict(stage.stock.histories)
+    statistics, histories = stage.statistics, dict(stage.cache.histories)
     padded: dict[str, set[int]] = {}
-    for blueprint in (executable.blueprint for executable in stage.stock.executables):
-        names = histories[blueprint.form].names if blueprint.form in histories else None
-        given = [(names[at], room) for at, room in blueprint.capacities.items() if room and names]
-        for name, room in given + [(each.name, each.capacity) for each in blueprint.derived]:
+    for metadata in (executable.metadata for executable in stage.cache.executables):
+        names = histories[metadata.form].names if metadata.form in histories else None
+        given = [(names[at], room) for at, room in metadata.capacities.items() if room and names]
+        for name, room in given + [(each.name, each.capacity) for each in metadata.derived]:
             padded.setdefault(name, set()).add(room)
     return {
         "on": "device",
         "nodes": len(stage.plan.nodes),
         "cause": stage.plan.cause,
-        "executables": len(stage.stock.executables),
+        "executables": len(stage.cache.executables),
         "compiled": statistics.compiled,
         "compiled_in_background": statistics.in_background,
         "restored": statistics.restored,

@@ -10,7 +10,7 @@ from onnx_bridge._serve.program import Program
 
 Progress = Callable[[int, int], None]
 
-_STEP = 4  # between the capacities that cover a range; those between them are compiled if traffic earns them
+_RATIO = 4  # between the capacities that cover a range; those between them are compiled if traffic earns them
 _SHORT = 32  # below this, a dimension of a long range gets no stage of its own
 _MOST_GAPS = 16
 
@@ -54,7 +54,7 @@ def _rungs(sizes: Sequence[int]) -> list[int]:
     rungs = list(sizes[-1:])
     is_short = max(sizes, default=0) < 2 * _SHORT
     for size in reversed(sizes):
-        if size * _STEP <= rungs[0] and size >= (4 if is_short else _SHORT):
+        if size * _RATIO <= rungs[0] and size >= (4 if is_short else _SHORT):
             rungs.insert(0, size)
     return sorted({*rungs, *(size for size in sizes if size <= is_short)})
 

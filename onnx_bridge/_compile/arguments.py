@@ -16,10 +16,10 @@ from onnx_bridge._graph.types import HostArray
 
 
 class Outline(NamedTuple):
-    """A tensor without its data. `held` is its shape with any padding that it arrives with."""
+    """A tensor without its data. `padded_shape` is its shape with any padding that it arrives with."""
 
     shape: tuple[int, ...]
-    held: tuple[int, ...]
+    padded_shape: tuple[int, ...]
     dtype: np.dtype
     on_device: bool = False
 

@@ -14,7 +14,7 @@ class Fit(enum.Enum):
 
     TIGHT = "nothing has varied yet, so the stage should be as fast as an exact one and serve smaller calls too"
     WIDE = "sizes vary, and a request is waiting, so the stage should serve as many later calls as it can"
-    SNUG = "many calls have wasted time in a wider stage"
+    SMALLER = "many calls have wasted time in a wider stage"
     EXACT = "one shape keeps coming"
 
 
@@ -36,7 +36,7 @@ def capacity(size: int, fit: Fit, *, heavy: bool, is_batch: bool = False) -> int
 
 def derived_capacity(size: int, bound: int | None, fit: Fit, *, heavy: bool) -> int:
     """The room for a size that is computed inside a stage. One with a `bound` counts what some test has selected."""
-    if fit is Fit.SNUG or (fit is Fit.TIGHT and bound is None):
+    if fit is Fit.SMALLER or (fit is Fit.TIGHT and bound is None):
         room = capacity(size, fit, heavy=heavy)
     else:  # a count will be another in the next call, whatever the inputs' shapes do
         room = max(capacity(size, Fit.WIDE, heavy=heavy), ROOMY if bound is None else _ROOMY_SELECTION)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops.extend import aligned_empty
-from onnx_bridge._compile.blueprint import Json
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes, digest
+from onnx_bridge._compile.metadata import Json
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._loading.reading import read_into
 from onnx_bridge._loading.writing import atomic_write

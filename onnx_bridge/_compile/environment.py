@@ -11,7 +11,7 @@ import jax
 
 import jaxops
 from jaxops.extend import active_schedule, current_instructions, thread_limit
-from onnx_bridge._compile.blueprint import Blueprint
+from onnx_bridge._compile.metadata import StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
 from onnx_bridge._compile.store import Store
@@ -48,11 +48,11 @@ class Environment:
         }
         self.open_elements: dict[str, Collection[int]] = {}
 
-    def note_outputs(self, names: Sequence[str], blueprint: Blueprint) -> None:
+    def note_outputs(self, names: Sequence[str], metadata: StageMetadata) -> None:
         """Let later stages know which sizes this one leaves open."""
-        for name, leaf in zip(names, blueprint.structure.unflatten(range(len(blueprint.leaves))), strict=True):
+        for name, leaf in zip(names, metadata.structure.unflatten(range(len(metadata.leaves))), strict=True):
             if isinstance(leaf, int):
-                source, _, entries = blueprint.leaves[leaf]
+                source, _, entries = metadata.leaves[leaf]
                 known = self.open_elements if source == "sizes" else self.open_places
                 known[name] = {*known.get(name, ()), *(at for at, entry in enumerate(entries) if entry.is_open)}
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from onnx_bridge._compile.blueprint import Blueprint, Entry
 from onnx_bridge._compile.code import Code
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.interrupts import LoopCaller
 from onnx_bridge._compile.lowering import every_node, is_random, node_name
+from onnx_bridge._compile.metadata import Entry, StageMetadata
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.polling import Poller
 from onnx_bridge._compile.seeds import next_seed
@@ -61,18 +61,18 @@ class Executable:
     """A compiled stage. Its `code` may be a function that loads it, which is called when it is first needed."""
 
     def __init__(
-        self, plan: StagePlan, environment: Environment, blueprint: Blueprint, code: Code | Callable[[], Code]
+        self, plan: StagePlan, environment: Environment, metadata: StageMetadata, code: Code | Callable[[], Code]
     ) -> None:
         placement = environment.placement
-        self.blueprint, self._plan, self._placement, self._code = blueprint, plan, placement, code
-        self._run = environment.workspace.lend if blueprint.borrows else operator.call
+        self.metadata, self._plan, self._placement, self._code = metadata, plan, placement, code
+        self._run = environment.workspace.lend if metadata.borrows else operator.call
         self.last_call = 0
         self._lock = threading.Lock()
         self._random, self._poller, self._call_loop = is_random(plan), Poller(), LoopCaller()
         self._loops = any(node.subgraphs and not node.has(Trait.BRANCHES) for node in every_node(plan))
-        self._assumes = any(fault.message is None for fault in blueprint.faults)
-        self._shardings = list(map(placement.sharding, blueprint.shapes))
-        self._fixed = [(at, number) for at, number in enumerate(blueprint.numbers) if at not in blueprint.capacities]
+        self._assumes = any(fault.message is None for fault in metadata.faults)
+        self._shardings = list(map(placement.sharding, metadata.shapes))
+        self._fixed = [(at, number) for at, number in enumerate(metadata.numbers) if at not in metadata.capacities]
 
     @property
     def code(self) -> Code:
@@ -83,23 +83,23 @@ class Executable:
 
     def bind(self, numbers: Sequence[int]) -> Binding | None:
         """The host shape pass: this executable for a call with these numbers, or None if it cannot serve that."""
-        blueprint = self.blueprint
-        extents = [(numbers[at], room) for at, room in blueprint.capacities.items() if room is not None]
+        metadata = self.metadata
+        extents = [(numbers[at], room) for at, room in metadata.capacities.items() if room is not None]
         if any(size > room for size, room in extents) or any(numbers[at] != number for at, number in self._fixed):
             return None
-        roots = [numbers[at] for at in blueprint.capacities]
-        if (sizes := blueprint.shape_pass(roots)) is None:
+        roots = [numbers[at] for at in metadata.capacities]
+        if (sizes := metadata.shape_pass(roots)) is None:
             return None
-        extents += [(*_looked_up([each.size], sizes), each.capacity) for each in blueprint.derived]  # type: ignore[misc]
+        extents += [(*_looked_up([each.size], sizes), each.capacity) for each in metadata.derived]  # type: ignore[misc]
         return Binding(self, np.array(roots, np.int64) if roots else None, sizes, extents)
 
     def call(self, binding: Binding, tensors: Sequence[Operand], call: Call) -> list[Value]:
-        blueprint, placement, results = self.blueprint, self._placement, []
+        metadata, placement, results = self.metadata, self._placement, []
         compiled, weights, constants = self.code
         if compiled is not None:
             operands: list[Any] = [
                 tensor if type(tensor) is not Padded and tensor.shape == shape else fitted(tensor, shape, placement)
-                for tensor, shape in zip(tensors, blueprint.shapes, strict=True)
+                for tensor, shape in zip(tensors, metadata.shapes, strict=True)
             ]
             if placement.is_mesh:
                 operands = list(map(placement.put, operands, self._shardings))
@@ -112,10 +112,10 @@ class Executable:
                 return results
 
             results = self._call_loop(run) if self._loops and call.check_indices else run()
-            if blueprint.faults and (call.check_indices or self._assumes):
+            if metadata.faults and (call.check_indices or self._assumes):
                 self._raise_fault(*np.asarray(results[-1]).tolist())
         if binding.recipes is None:
-            binding.recipes = recipes(blueprint, constants, binding.sizes)
+            binding.recipes = recipes(metadata, constants, binding.sizes)
         leaves = [
             payload
             if not on_device
@@ -124,7 +124,7 @@ class Executable:
             else Padded(results[payload], shape)
             for on_device, payload, shape in binding.recipes
         ]
-        return blueprint.structure.unflatten(leaves)
+        return metadata.structure.unflatten(leaves)
 
     @property
     def is_plain(self) -> bool:
@@ -138,22 +138,22 @@ class Executable:
         results = self._run(compiled, weights, binding.roots, None, *operands)  # type: ignore[arg-type]
         if may_poll:
             self._poller.wait_briefly(results[-1])
-        return None if self.blueprint.faults and any(np.asarray(results[-1]).tobytes()) else results
+        return None if self.metadata.faults and any(np.asarray(results[-1]).tobytes()) else results
 
     def _raise_fault(self, number: int, value: int, limit: int) -> None:
         if not number:
             return
-        name, message = self.blueprint.faults[number - 1]
+        name, message = self.metadata.faults[number - 1]
         if message is not None:
             raise IndexOutOfRangeError(message.format(value=value, limit=limit))
         node = next(node for node in every_node(self._plan) if node_name(node) == name)
         raise NeedsCut(node, "its size is not what the nodes after it were compiled for")
 
 
-def recipes(blueprint: Blueprint, constants: Sequence[HostArray], sizes: Sequence[Any]) -> list[Recipe]:
+def recipes(metadata: StageMetadata, constants: Sequence[HostArray], sizes: Sequence[Any]) -> list[Recipe]:
     """How to make each leaf of the outputs, given the results of the shape pass."""
     found: list[Recipe] = []
-    for source, place, entries in blueprint.leaves:
+    for source, place, entries in metadata.leaves:
         if source == "device":
             found.append((True, place, _looked_up(entries, sizes) or None))
             continue

@@ -15,11 +15,11 @@ from jaxops import ScheduleError
 from jaxops.extend import Dim, NeedsExact, ShapePass, Size, equal, is_padded, padded, raw, resolved, unwritten
 from onnx_bridge._compile import disk_cache, workspace
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
-from onnx_bridge._compile.blueprint import Blueprint, Capacities, Derived, Entry, Fault, Leaf
 from onnx_bridge._compile.capacities import Fit, derived_capacity
 from onnx_bridge._compile.compiler import Options, compiler_options
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.memory import is_out_of_memory, largest_temporary, survey
+from onnx_bridge._compile.metadata import Capacities, Derived, Entry, Fault, Leaf, StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._graph.errors import ExecutionError
@@ -50,13 +50,13 @@ def node_name(node: Node) -> str:
 
 
 @dataclasses.dataclass(eq=False)
-class Draft:
+class LoweredStage:
     """A stage that only XLA has yet to work on. It keeps no weight alive, so a session may end meanwhile."""
 
-    blueprint: Blueprint
+    metadata: StageMetadata
     weights: Sequence[weakref.ref[Array]]
     constants: Sequence[HostArray]
-    lowered: jax.stages.Lowered | None  # None where the device has nothing to compute
+    computation: jax.stages.Lowered | None  # None where the device has nothing to compute
     options: Options | None
     placement: Placement
     name: str
@@ -64,11 +64,11 @@ class Draft:
     doubt: str | None = None  # a likely cause, should XLA refuse it
 
     def compile(self, more_options: Options | None = None) -> jax.stages.Compiled | None:
-        if self.lowered is None:
+        if self.computation is None:
             return None
         try:
             with jax.enable_x64(True):  # it belongs to a thread, and this may be another than the one that traced
-                compiled = self.lowered.compile(self.options and self.options | (more_options or {}))  # type: ignore[arg-type]
+                compiled = self.computation.compile(self.options and self.options | (more_options or {}))  # type: ignore[arg-type]
             self.placement.check_memory(compiled)
         except Exception as error:
             raise self.refusal(error) from error
@@ -76,8 +76,8 @@ class Draft:
         return compiled
 
     def refusal(self, error: Exception) -> ExecutionError:
-        if self.blueprint.largest is not None and is_out_of_memory(error):
-            return self.blueprint.largest.out_of_memory(error)
+        if self.metadata.largest is not None and is_out_of_memory(error):
+            return self.metadata.largest.out_of_memory(error)
         cause = f"{self.doubt}. XLA says: " if self.doubt else ""
         return ExecutionError(f"cannot compile the stage that ends with {self.ends_with}: {cause}{error}")
 
@@ -107,17 +107,17 @@ def lower(
     capacities: Capacities,
     fit: Fit,
     observer: Callable[..., None] | None = None,
-) -> Draft:
+) -> LoweredStage:
     """Trace `plan`, leaving open the numbers in `capacities`. `observer` is called before each node."""
     with jax.enable_x64(True), environment.lowering():
         tracer = _Tracer(plan, environment, arguments, capacities)
         tracer.state = _StageTrace(
             environment.weights, observer=observer or environment.observer, fit=fit, heavy=is_heavy(plan)
         )
-        draft = tracer.draft(tracer.trace())
+        lowered = tracer.lower(tracer.trace())
     if environment.on_lowered is not None:
         environment.on_lowered(Request(plan, arguments, capacities, fit))
-    return draft
+    return lowered
 
 
 class _Tracer:
@@ -237,7 +237,7 @@ class _Tracer:
             self._sizes.append(item)
         return tuple(entries)
 
-    def _blueprint(self) -> Blueprint:
+    def _metadata(self) -> StageMetadata:
         state = self.state
         derived = [
             Derived(f"the result of {node.origin}", *self._entries([size]), room)  # type: ignore[call-arg, arg-type]
@@ -247,7 +247,7 @@ class _Tracer:
             Fault(node_name(check.node), check.message and f"{_literal(str(check.node.origin))}: {check.message}")
             for check in state.checks
         ]
-        return Blueprint(
+        return StageMetadata(
             self._arguments.form,
             self._arguments.numbers,
             self._capacities,
@@ -262,7 +262,7 @@ class _Tracer:
             self._borrows,
         )
 
-    def draft(self, traced: ClosedJaxpr) -> Draft:
+    def lower(self, traced: ClosedJaxpr) -> LoweredStage:
         """Lower with the weights that the trace met as arguments, so that no executable holds a copy."""
         plan, environment, jaxpr = self._plan, self._environment, traced.jaxpr
         placement = environment.placement
@@ -277,12 +277,12 @@ class _Tracer:
 
         name = run.__name__ = disk_cache.program_name(shared=environment.store is None)
         weights = list(map(weakref.ref, resident.values()))
-        draft = Draft(
-            self._blueprint(), weights, self._constants, None, None, placement, name, str(plan.nodes[-1].origin)
+        lowered = LoweredStage(
+            self._metadata(), weights, self._constants, None, None, placement, name, str(plan.nodes[-1].origin)
         )
-        draft.doubt = self.state.doubt
+        lowered.doubt = self.state.doubt
         if not traced.out_avals:
-            return draft
+            return lowered
         # After a failed assumption the stage runs again, so it must leave its inputs whole.
         donated = frozenset() if self.state.sources else self._arguments.donated
         positions = [3 + at for at, owner in enumerate(self._arguments.owners(plan)) if owner in donated]
@@ -293,13 +293,13 @@ class _Tracer:
             for each in resident.values()
         ]
         try:
-            draft.lowered = jitted.lower(weight_types, *self._types, *blocks)
-            draft.options = compiler_options(plan, self._shapes, jaxpr, environment)
+            lowered.computation = jitted.lower(weight_types, *self._types, *blocks)
+            lowered.options = compiler_options(plan, self._shapes, jaxpr, environment)
         except ScheduleError:
             raise
         except Exception as error:  # JAX refuses some types and sizes only while lowering
-            raise draft.refusal(error) from error
-        return draft
+            raise lowered.refusal(error) from error
+        return lowered
 
 
 def _literal(text: str) -> str:

@@ -19,8 +19,8 @@ from onnx_bridge._compile.placement import Placement
 from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray
 from onnx_bridge._tracing.weights import EMBEDDED_ELEMENTS, Weights
 
-_WORTH_SHELVING = 2**16  # bytes in one weight...
-_WORTH_A_SHELF = 2**24  # ...and in all of them
+_WORTH_SPILLING = 2**16  # bytes in one weight...
+_WORTH_A_FILE = 2**24  # ...and in all of them
 
 
 class ResidentWeights(Weights):
@@ -34,7 +34,7 @@ class ResidentWeights(Weights):
         self._resident: dict[int, Array] = {}
         self._restored: dict[str, Array] = {}  # by the digests of their content
         self._lock = threading.RLock()
-        self._shelf = _Shelf(constants)
+        self._spill_file = _SpillFile(constants)
 
     def holds(self, array: object) -> bool:
         return id(array) in self._resident
@@ -49,7 +49,7 @@ class ResidentWeights(Weights):
         with self._lock:
             if not self._restored:
                 for name in list(self._constants):
-                    self._shelve(name)
+                    self._spill(name)
             if content not in self._restored:
                 placed = self._restored[content] = self._placement.weight(read(), "", False)
                 self._resident[id(placed)] = placed
@@ -63,8 +63,8 @@ class ResidentWeights(Weights):
         self._names[id(same)] = name, weakref.ref(same)
         self._constants[name] = same
 
-    def _shelve(self, name: str) -> None:
-        if (same := self._shelf.take(name, self._constants[name])) is not None:
+    def _spill(self, name: str) -> None:
+        if (same := self._spill_file.take(name, self._constants[name])) is not None:
             self._replace(name, same)
 
     def _prepare_constants(
@@ -81,7 +81,7 @@ class ResidentWeights(Weights):
                     self._forms[key] = jax.tree.map(keep, function(*weights, **options))
                 if any(map(self.holds, jax.tree.leaves(self._forms[key]))):
                     for name in filter(None, names):
-                        self._shelve(name)
+                        self._spill(name)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, self._forms[key])
 
     def _keep(self, form: object, *, name: str, source: HostArray) -> object:
@@ -101,11 +101,11 @@ class ResidentWeights(Weights):
         shares = self._placement.shares_host_memory and not self._placement.is_mesh
         if shares and name and (same := _seen_through(np.asarray(placed), form, source)) is not None:
             self._replace(name, same)  # the host's own copy can go
-            self._shelf.leave(name)
+            self._spill_file.leave(name)
         return placed
 
 
-class _Shelf:
+class _SpillFile:
     """A nameless temporary file for weights that have been prepared.
 
     A later trace may want another form of one, and the model's own file may have changed by then. Here the weight stays
@@ -116,10 +116,10 @@ class _Shelf:
         self._offsets: dict[str, int] = {}
         self._size = 0
         for name, value in constants.items():
-            if value.nbytes >= _WORTH_SHELVING and value.dtype != object:
+            if value.nbytes >= _WORTH_SPILLING and value.dtype != object:
                 self._offsets[name] = self._size
                 self._size += value.nbytes + -value.nbytes % mmap.ALLOCATIONGRANULARITY
-        self._shelved: dict[str, int] = {}
+        self._spilled: dict[str, int] = {}
         self._mapping: mmap.mmap | None = None
 
     def leave(self, name: str) -> None:
@@ -127,9 +127,9 @@ class _Shelf:
 
     def take(self, name: str, value: HostArray) -> HostArray | None:
         """`value` as a view of the file, unless it is one already or should stay where it is."""
-        if self._mapping is not None and name in self._shelved and hasattr(mmap, "MADV_DONTNEED"):
-            self._mapping.madvise(mmap.MADV_DONTNEED, self._shelved[name], value.nbytes)
-        if self._size < _WORTH_A_SHELF or (offset := self._offsets.pop(name, None)) is None:
+        if self._mapping is not None and name in self._spilled and hasattr(mmap, "MADV_DONTNEED"):
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._spilled[name], value.nbytes)
+        if self._size < _WORTH_A_FILE or (offset := self._offsets.pop(name, None)) is None:
             return None
         is_transposed = value.flags.f_contiguous and not value.flags.c_contiguous
         with contextlib.suppress(OSError):  # without room for the file, the weight stays in memory
@@ -141,7 +141,7 @@ class _Shelf:
             self._file.seek(offset)
             self._file.write(as_bytes(value.T if is_transposed else value))  # type: ignore[call-overload, arg-type]
             self._file.flush()
-            self._shelved[name] = offset
+            self._spilled[name] = offset
             return np.ndarray(value.shape, value.dtype, self._mapping, offset, order="F" if is_transposed else "C")
         self._offsets.clear()
         return None

@@ -16,16 +16,17 @@ import jax
 import numpy as np
 
 from jaxops.extend import load_kernels
-from onnx_bridge._compile.blueprint import Blueprint, Json
 from onnx_bridge._compile.code import Code, Restored
 from onnx_bridge._compile.entries import Arrays, Damaged, Place, read_entry, write_entry
 from onnx_bridge._compile.fingerprints import array_digest, digest
+from onnx_bridge._compile.metadata import Json, StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
 from onnx_bridge._graph.types import HostArray
 
 log = logging.getLogger("onnx_bridge")
 
+_METADATA = "blueprint"  # its key in format 1
 _ABANDONED = 300  # seconds without a write, after which a temporary file is taken for that of a killed process
 
 
@@ -59,7 +60,7 @@ class Store:
             if _last_use(path) < time.time() - _ABANDONED:
                 self._remove(path)
 
-    def stages(self, stage: str, most: int) -> Iterator[tuple[Blueprint, Callable[[], Code]]]:
+    def stages(self, stage: str, most: int) -> Iterator[tuple[StageMetadata, Callable[[], Code]]]:
         """The saved executables of the stage with the digest `stage`, those that were used last first."""
         for rank, path in enumerate(sorted(self.folder.glob(f"{stage}-*.stage"), key=_last_use, reverse=True)):
             if rank >= most:
@@ -68,10 +69,10 @@ class Store:
                 self._places.update(
                     (each[0], Place.from_json(each)) for each in content["weights"] + content["constants"]
                 )
-                yield Blueprint.from_json(content["blueprint"]), functools.partial(self._load, path)
+                yield StageMetadata.from_json(content[_METADATA]), functools.partial(self._load, path)
 
-    def note_use(self, stage: str, blueprint: Blueprint) -> None:
-        self._touch(self._path(stage, blueprint))
+    def note_use(self, stage: str, metadata: StageMetadata) -> None:
+        self._touch(self._path(stage, metadata))
 
     def _load(self, path: Path) -> Code:
         try:
@@ -93,10 +94,10 @@ class Store:
         self._whole.add(place)
         return array
 
-    def save(self, stage: str, blueprint: Blueprint, code: Code) -> None:
+    def save(self, stage: str, metadata: StageMetadata, code: Code) -> None:
         """Keep a stage that this process has compiled, unless it holds something that has no form on disk."""
         try:
-            described = json.loads(json.dumps(blueprint.to_json()))
+            described = json.loads(json.dumps(metadata.to_json()))
         except TypeError:
             return
         if not self._writable or any(np.asarray(each).dtype.kind in "OUS" for each in code.constants):
@@ -112,8 +113,8 @@ class Store:
             contents = [self._digests[id(each)] for each in code.weights]
             contents += [array_digest(np.asarray(each)) for each in code.constants]
             places, count = self._placed(contents, [*code.weights, *code.constants]), len(code.weights)
-            content = {"blueprint": described, "weights": places[:count], "constants": places[count:]}
-            write_entry(self._path(stage, blueprint), self._key, content, program)
+            content = {_METADATA: described, "weights": places[:count], "constants": places[count:]}
+            write_entry(self._path(stage, metadata), self._key, content, program)
 
     def _placed(self, contents: Sequence[str], arrays: Sequence[jax.Array | HostArray]) -> list[Place]:
         """Where the arrays lie, after writing those that the folder lacks."""
@@ -141,8 +142,8 @@ class Store:
             with self._writing():
                 write_entry(self.folder / f"{program}.cuts", self._key, cuts)
 
-    def _path(self, stage: str, blueprint: Blueprint) -> Path:
-        sizes = [blueprint.form, blueprint.numbers, [*blueprint.capacities.items()], blueprint.derived]
+    def _path(self, stage: str, metadata: StageMetadata) -> Path:
+        sizes = [metadata.form, metadata.numbers, [*metadata.capacities.items()], metadata.derived]
         return self.folder / f"{stage}-{digest(json.dumps(sizes))[:16]}.stage"
 
     def _read(self, path: Path) -> Json:

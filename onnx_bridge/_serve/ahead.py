@@ -19,7 +19,7 @@ def start_ahead(program: Program, environment: Environment, inputs: Mapping[str,
     """Load the saved stages, or else prepare the weights and compile the first stage if its shapes are fixed."""
     if not environment.background:
         return
-    if saved := [weakref.ref(stage) for stage in program.stages() if stage.stock.executables]:
+    if saved := [weakref.ref(stage) for stage in program.stages() if stage.cache.executables]:
 
         def load(job: Job) -> None:
             for owner in reversed(saved):  # the first call begins to load from the other end

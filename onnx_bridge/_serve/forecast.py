@@ -13,7 +13,7 @@ import numpy as np
 from jaxops import Padded
 from onnx_bridge._compile.arguments import Arguments, Outline
 from onnx_bridge._compile.executable import recipes
-from onnx_bridge._compile.lowering import Draft
+from onnx_bridge._compile.lowering import LoweredStage
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.traits import Trait
@@ -36,19 +36,21 @@ class Forecast:
         small = {name: x.copy() for name, x in values.items() if isinstance(x, np.ndarray) and x.size <= 64}
         return cls({name: Outline.of(x) for name, x in tensors.items()}, small)
 
-    def after(self, plan: StagePlan, draft: Draft) -> "Forecast":
+    def after(self, plan: StagePlan, lowered: LoweredStage) -> "Forecast":
         """This forecast with the outputs of a stage that has been traced."""
-        blueprint, outlines, values = draft.blueprint, dict(self.outlines), dict(self.values)
-        sizes = blueprint.shape_pass([blueprint.numbers[at] for at in blueprint.capacities])
+        metadata, outlines, values = lowered.metadata, dict(self.outlines), dict(self.values)
+        sizes = metadata.shape_pass([metadata.numbers[at] for at in metadata.capacities])
         assert sizes is not None, "a stage's guards hold for the call that it was traced for"
-        made = recipes(blueprint, draft.constants, sizes)
-        for name, leaf in zip(plan.outputs, blueprint.structure.unflatten(range(len(made))), strict=True):
+        made = recipes(metadata, lowered.constants, sizes)
+        for name, leaf in zip(plan.outputs, metadata.structure.unflatten(range(len(made))), strict=True):
             if not isinstance(leaf, int):  # a sequence
                 continue
             on_device, payload, shape = made[leaf]
-            if on_device and draft.lowered is not None:
-                held = draft.lowered.out_info[payload]
-                outlines[name] = Outline(shape or held.shape, held.shape, held.dtype, shape in (None, held.shape))
+            if on_device and lowered.computation is not None:
+                result = lowered.computation.out_info[payload]
+                outlines[name] = Outline(
+                    shape or result.shape, result.shape, result.dtype, shape in (None, result.shape)
+                )
             elif isinstance(payload, np.ndarray):
                 outlines[name], values[name] = Outline.of(payload), payload
         return Forecast(outlines, values)
@@ -59,7 +61,7 @@ class Forecast:
         for node in plan.nodes:
             if node.has(Trait.TRIMS) and self.outlines.keys() >= {*node.inputs}:
                 x, count = (self.outlines[name] for name in node.inputs)
-                if (bound := x.held[node.attributes["axis"]]) in _BOUNDS:
+                if (bound := x.padded_shape[node.attributes["axis"]]) in _BOUNDS:
                     guesses[node.inputs[1]] = np.full(count.shape, bound - bound // 4, count.dtype)
         return Forecast(self.outlines, {**guesses, **self.values})
 

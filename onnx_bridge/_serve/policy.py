@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 
 from onnx_bridge._compile.arguments import Arguments, Outline, holds_sizes
-from onnx_bridge._compile.blueprint import Blueprint, Capacities
 from onnx_bridge._compile.capacities import ROOMY, Fit, capacity
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.lowering import every_node, is_heavy
+from onnx_bridge._compile.metadata import Capacities, StageMetadata
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._graph.traits import Trait
 
@@ -78,29 +78,29 @@ class History:
         self.varying.update(at for at, number in enumerate(numbers) if number != self._first[at])
         self._largest = list(map(max, self._largest, numbers))
 
-    def recall(self, blueprint: Blueprint) -> None:
+    def recall(self, metadata: StageMetadata) -> None:
         """Take over what an earlier process had learnt."""
-        self.pinned |= blueprint.pinned
-        self.varying.update(blueprint.varying)
-        self.note(blueprint.numbers)
+        self.pinned |= metadata.pinned
+        self.varying.update(metadata.varying)
+        self.note(metadata.numbers)
 
     def pin(self, positions: Iterable[int], reason: str) -> None:
         self.pinned = self.pinned | dict.fromkeys(positions, reason)
 
-    def is_prescribed(self, blueprint: Blueprint) -> bool:
+    def is_prescribed(self, metadata: StageMetadata) -> bool:
         """Whether the caller has chosen all that is open, so that no other stage may take its place."""
         environment = self._environment
-        chosen = all(self.names[at] in environment.buckets for at in blueprint.capacities)
+        chosen = all(self.names[at] in environment.buckets for at in metadata.capacities)
         return chosen or environment.placement.is_mesh or not environment.padding
 
-    def allows(self, blueprint: Blueprint, arguments: Arguments) -> bool:
+    def allows(self, metadata: StageMetadata, arguments: Arguments) -> bool:
         """Whether the session's settings let this stage serve the call, if it can."""
         environment, numbers = self._environment, arguments.numbers
-        for at, room in blueprint.capacities.items():
+        for at, room in metadata.capacities.items():
             if room is None:
                 if not environment.padding:
                     return False
-            elif not numbers[at] and not _held(arguments)[at]:  # an empty input is often a special case of the model
+            elif not numbers[at] and not _padded_sizes(arguments)[at]:  # a model often treats an empty input apart
                 return False
             elif self.names[at] in environment.buckets or not environment.padding:
                 given = self._given(at, numbers[at])
@@ -131,9 +131,9 @@ class History:
 
     def capacities(self, arguments: Arguments, fit: Fit, announced: Collection[str] = ()) -> Capacities:
         """What a new stage for this call should leave open. The `announced` dimensions are known to vary."""
-        numbers, held = arguments.numbers, _held(arguments)
+        numbers, padded = arguments.numbers, _padded_sizes(arguments)
         varying = self.varying.union(at for at, name in enumerate(self.names) if name in announced)
-        wanted = varying if fit is Fit.SNUG else varying | self.expected
+        wanted = varying if fit is Fit.SMALLER else varying | self.expected
         wide = self._wide(arguments, varying) if fit is Fit.WIDE and not announced else {}
         if fit is Fit.TIGHT and self._is_dear:  # a second compilation would cost more than any padding
             roomy = {at: ROOMY for at in wanted if self.axes[at] and 1 < numbers[at] <= ROOMY}
@@ -148,10 +148,10 @@ class History:
             room = self._given(at, number)
             if room is None and self._can_be_open(at, number):
                 is_full = fit is Fit.TIGHT and at in self._passed_on and self._may_pad(at)
-                if is_full or (held[at] != number and fit is not Fit.SNUG):
-                    room = held[at]
-                elif (at in wanted or held[at] != number) and self._may_pad(at):
-                    room = wide.get(at) or self.room(at, number, fit if fit is Fit.SNUG else Fit.TIGHT)
+                if is_full or (padded[at] != number and fit is not Fit.SMALLER):
+                    room = padded[at]
+                elif (at in wanted or padded[at] != number) and self._may_pad(at):
+                    room = wide.get(at) or self.room(at, number, fit if fit is Fit.SMALLER else Fit.TIGHT)
             chosen |= {at: room} if (room := self._for_mesh(at, number, room)) else {}
         return chosen
 
@@ -166,8 +166,8 @@ class History:
         seen = set(sizes.values())
         wide = {at: self.room(at, size + (size + 1 in seen), Fit.WIDE) for at, size in sizes.items()}
         # One token beside donated buffers: what varies is a mask, which will grow as long as they are.
-        is_step = any(axis and numbers[at] == 1 and at not in self._donated for at, axis in enumerate(self.axes))
-        if self._donated and is_step and len(moving) == 1 and self.axes[moving[0]]:
+        is_decoding = any(axis and numbers[at] == 1 and at not in self._donated for at, axis in enumerate(self.axes))
+        if self._donated and is_decoding and len(moving) == 1 and self.axes[moving[0]]:
             longest = {at: max(room, *(numbers[each] for each in self._donated)) for at, room in wide.items()}
             if _elements(arguments, longest) - _elements(arguments, {}) <= _LITTLE:
                 return longest
@@ -186,5 +186,5 @@ def _elements(arguments: Arguments, capacities: Mapping[int, int]) -> int:
     return sum(math.prod(capacities.get(at, arguments.numbers[at]) for at in each) for each in _places(arguments))
 
 
-def _held(arguments: Arguments) -> list[int]:
-    return [size for tensor in arguments.tensors for size in tensor.held]
+def _padded_sizes(arguments: Arguments) -> list[int]:
+    return [size for tensor in arguments.tensors for size in tensor.padded_shape]

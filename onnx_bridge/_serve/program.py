@@ -117,8 +117,8 @@ class Program:
     def largest_results(self) -> Iterator[Largest]:
         """For each stage, the largest result of the executable that it used last."""
         for stage in self.stages():
-            if executables := stage.stock.executables:
-                yield from filter(None, [max(executables, key=lambda each: each.last_call).blueprint.largest])
+            if executables := stage.cache.executables:
+                yield from filter(None, [max(executables, key=lambda each: each.last_call).metadata.largest])
 
     def _cut(self, cut: NeedsCut, failed_schedule: _Schedule) -> None:
         with self._lock:

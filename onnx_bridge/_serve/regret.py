@@ -17,7 +17,7 @@ _UNSKIPPED = 8  # how much more padding costs where no kernel of ours skips it
 _PER_CALL = 10**5  # copying into and out of padded arrays
 _MASKS = 0.05  # the share of a stage's work that open sizes add, even when they are full
 HOT_CALLS, HOT_SHARE = 32, 4  # a shape is hot after this many calls that are at least one in so many of all
-SNUG_CALLS, SNUG_FULLNESS = 24, 0.7
+SMALLER_CALLS, SMALLER_FULLNESS = 24, 0.7
 
 
 @dataclasses.dataclass(slots=True)
@@ -31,10 +31,10 @@ class Tally:
 
 @dataclasses.dataclass(slots=True)
 class Losses:
-    """What each call of one binding loses against an exact stage, and against a snug one with the sizes `bucket`."""
+    """The cost of padding per call, compared with exact shapes and with the smaller `bucket`."""
 
     exact: float
-    snug: float
+    smaller: float
     bucket: Hashable
     hot: Tally
 
@@ -49,18 +49,18 @@ class Regret:
 
     def is_too_wasteful(self, binding: Binding) -> bool:
         """Whether a single call would lose more than it takes to compile."""
-        work = binding.executable.blueprint.work * self._weight
+        work = binding.executable.metadata.work * self._weight
         return work > 20 * self._price and binding.fullness() < 1 / 32
 
     def losses(self, binding: Binding, call: int) -> Losses:
-        blueprint = binding.executable.blueprint
-        work, snug = blueprint.work * self._weight, binding.fullness(self._snug)
-        bucket = (id(blueprint), *{(room, self._snug(size)) for size, room in sorted(binding.extents)})
+        metadata = binding.executable.metadata
+        work, smaller = metadata.work * self._weight, binding.fullness(self._smaller_bucket)
+        bucket = (id(metadata), *{(room, self._smaller_bucket(size)) for size, room in sorted(binding.extents)})
         exact = work * (1 - binding.fullness() + _MASKS) + _PER_CALL
-        return Losses(exact, work * (1 - snug) * (snug <= SNUG_FULLNESS), bucket, Tally(since=call))
+        return Losses(exact, work * (1 - smaller) * (smaller <= SMALLER_FULLNESS), bucket, Tally(since=call))
 
-    def _snug(self, size: int) -> int:
-        return max(size, 1) if size <= 1 else capacity(size, Fit.SNUG, heavy=self._heavy)
+    def _smaller_bucket(self, size: int) -> int:
+        return max(size, 1) if size <= 1 else capacity(size, Fit.SMALLER, heavy=self._heavy)
 
     def add(self, losses: Losses, call: int) -> Fit | None:
         """Count a call. Returns the kind of stage that is now worth compiling for it, if any."""
@@ -70,13 +70,13 @@ class Regret:
         hot.calls, hot.lost = hot.calls + 1, hot.lost + losses.exact
         if hot.calls >= HOT_CALLS and hot.lost >= self._price / 4:
             return Fit.EXACT
-        if not losses.snug:
+        if not losses.smaller:
             return None
         tally = self._buckets[losses.bucket]
-        tally.calls, tally.lost = tally.calls + 1, tally.lost + losses.snug
-        is_due = (tally.calls >= SNUG_CALLS and tally.lost >= self._price) or tally.lost >= 20 * self._price
+        tally.calls, tally.lost = tally.calls + 1, tally.lost + losses.smaller
+        is_due = (tally.calls >= SMALLER_CALLS and tally.lost >= self._price) or tally.lost >= 20 * self._price
         # Calls that are all alike are about to earn an exact stage.
-        return Fit.SNUG if is_due and (hot.calls < tally.calls or tally.calls < SNUG_CALLS) else None
+        return Fit.SMALLER if is_due and (hot.calls < tally.calls or tally.calls < SMALLER_CALLS) else None
 
     def settle(self, losses: Losses, fit: Fit) -> None:
         """That stage has been ordered. Whatever comes of it, it is not ordered again."""

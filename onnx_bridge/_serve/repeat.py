@@ -16,7 +16,7 @@ from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.values import taken_from_cpu
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph
-from onnx_bridge._serve.stock import Statistics
+from onnx_bridge._serve.executable_cache import Statistics
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,17 +40,17 @@ class Repeat:
         cls, graph: Graph, plan: StagePlan, arguments: Arguments, binding: Binding, statistics: Statistics
     ) -> Self | None:
         """For calls with these `arguments`, if `plan` is all of `graph` and is plain enough."""
-        blueprint, names = binding.executable.blueprint, [*plan.inputs, *plan.host_inputs]
-        is_flat = arguments.structure == _flat(plan.inputs) and blueprint.structure == _flat(plan.outputs)
+        metadata, names = binding.executable.metadata, [*plan.inputs, *plan.host_inputs]
+        is_flat = arguments.structure == _flat(plan.inputs) and metadata.structure == _flat(plan.outputs)
         if not (is_flat and binding.executable.is_plain and sorted(names) == sorted(graph.inputs)):
             return None
         operands = [*arguments.tensors, *map(Outline.of, arguments.host)]
         if arguments.donated or not all(each.dtype.kind in "fiub" for each in operands):
             return None
         inputs = [(name, each.shape, each.dtype) for name, each in zip(names, operands, strict=True)]
-        leaves = zip(plan.outputs, blueprint.leaves, strict=True)
+        leaves = zip(plan.outputs, metadata.leaves, strict=True)
         whole = {name: leaf.place for name, leaf in leaves if leaf.source == "device" and not leaf.entries}
-        if [each.shape for each in arguments.tensors] != list(blueprint.shapes) or set(graph.outputs) - whole.keys():
+        if [each.shape for each in arguments.tensors] != list(metadata.shapes) or set(graph.outputs) - whole.keys():
             return None
         host = [each.tobytes() for each in arguments.host]
         return cls(binding, statistics, inputs, host, [whole[name] for name in graph.outputs])

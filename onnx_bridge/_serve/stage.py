@@ -15,7 +15,6 @@ import jax
 
 from jaxops.extend import NeedsExact, is_padded
 from onnx_bridge._compile.arguments import Arguments, Outline
-from onnx_bridge._compile.blueprint import Capacities
 from onnx_bridge._compile.capacities import Fit
 from onnx_bridge._compile.code import Code
 from onnx_bridge._compile.compiler import IN_ONE_PART
@@ -23,7 +22,8 @@ from onnx_bridge._compile.entries import Damaged
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.executable import Binding, Executable, Operand
 from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
-from onnx_bridge._compile.lowering import Draft, is_heavy, lower
+from onnx_bridge._compile.lowering import LoweredStage, is_heavy, lower
+from onnx_bridge._compile.metadata import Capacities
 from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._compile.values import start_fetching
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
@@ -31,11 +31,11 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.background import Job, log
+from onnx_bridge._serve.executable_cache import ExecutableCache, Statistics
 from onnx_bridge._serve.forecast import MOST_WORK, Forecast
 from onnx_bridge._serve.policy import History
 from onnx_bridge._serve.regret import Losses, Regret
 from onnx_bridge._serve.repeat import Repeat
-from onnx_bridge._serve.stock import Statistics, Stock
 from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import to_numpy
 
@@ -74,8 +74,8 @@ class _Order:
 class Stage:
     def __init__(self, plan: StagePlan, environment: Environment) -> None:
         self.plan, self._environment = plan, environment
-        self.stock = Stock(plan, environment)
-        self.statistics = Statistics(restored=len(self.stock.executables))
+        self.cache = ExecutableCache(plan, environment)
+        self.statistics = Statistics(restored=len(self.cache.executables))
         self.successor: Stage | None = None  # the next step, if that is a stage
         self.whole_graph: Graph | None = None  # the program's, if this is its only step
         self.repeat: Repeat | None = None  # of the last call, if that allows it
@@ -129,19 +129,19 @@ class Stage:
     def can_serve(self, arguments: Arguments) -> bool:
         """Whether a call would compile nothing, or else would compile for its own sizes alone."""
         with self._lock:
-            history = self.stock.history(arguments)
+            history = self.cache.history(arguments)
             return bool(history.pinned) or self._best(arguments, history) is not None
 
     def _route(self, key: Hashable, arguments: Arguments, values: Mapping[str, Value], call: Call) -> _Route:
-        executables = self.stock.executables
+        executables = self.cache.executables
         binding = self._bind(arguments, values, call)
         with self._lock:
-            is_final = self.stock.history(arguments).is_prescribed(binding.executable.blueprint)
+            is_final = self.cache.history(arguments).is_prescribed(binding.executable.metadata)
             losses = None if is_final else self._regret.losses(binding, self.statistics.calls)
             route = _Route(binding, 1 - binding.fullness(), losses)
             if is_final and not route.padding and self.whole_graph is not None:
                 route.repeat = Repeat.of(self.whole_graph, self.plan, arguments, binding, self.statistics)
-            now = self.stock.executables
+            now = self.cache.executables
             if now is executables or binding.executable in now[-1:]:  # none better came
                 self._routes[key] = route
             if len(self._routes) > MOST_BINDINGS:
@@ -156,7 +156,7 @@ class Stage:
         return call_interruptibly(functools.partial(self._obtain, arguments, values, call))
 
     def _existing(self, arguments: Arguments, call: Call) -> Binding | None:
-        history = self.stock.history(arguments)
+        history = self.cache.history(arguments)
         history.note(arguments.numbers)
         binding = self._best(arguments, history)
         if binding is not None and call.announced and not self._is_warm(binding, arguments, history, call.announced):
@@ -168,7 +168,7 @@ class Stage:
         while True:
             stop_if_abandoned()
             with self._lock:
-                binding, history = self._existing(arguments, call), self.stock.history(arguments)
+                binding, history = self._existing(arguments, call), self.cache.history(arguments)
                 order = mine = None
                 if binding is None and not (order := self._order_for(arguments)):
                     fit = Fit.WIDE if history.varying or call.announced else Fit.TIGHT
@@ -176,13 +176,13 @@ class Stage:
                     self._orders.append(order)
             if binding is not None:
                 if self._load(binding.executable):
-                    self.stock.note_use(binding.executable)
+                    self.cache.note_use(binding.executable)
                     return binding
             elif mine is not None:
                 with self._waiting(), self._fulfilling(mine):
                     mine.forecast = Forecast.of(values) if fit is Fit.TIGHT and not call.donated else None
                     executable = self._compile(mine, history, fit, call.announced or ())
-                    self.stock.save(executable)
+                    self.cache.save(executable)
                 binding = executable.bind(arguments.numbers)
                 assert binding is not None, "an executable's guards hold for the call that it was traced for"
                 return binding
@@ -194,7 +194,7 @@ class Stage:
     @staticmethod
     def _is_warm(binding: Binding, arguments: Arguments, history: History, announced: Collection[str]) -> bool:
         """Whether `warmup` has nothing to gain from a new stage: each input would get about the room that it has."""
-        rooms, wanted = binding.executable.blueprint.capacities, history.capacities(arguments, Fit.WIDE, announced)
+        rooms, wanted = binding.executable.metadata.capacities, history.capacities(arguments, Fit.WIDE, announced)
         return all(at in wanted and (room or 0) < 2 * (wanted[at] or 1) for at, room in rooms.items())
 
     def _order_for(self, arguments: Arguments) -> _Order | None:
@@ -222,9 +222,9 @@ class Stage:
         order.done.set()
 
     def _best(self, arguments: Arguments, history: History) -> Binding | None:
-        if (binding := self.stock.tightest(arguments, history)) is None:
+        if (binding := self.cache.tightest(arguments, history)) is None:
             return None
-        is_usable = history.is_prescribed(binding.executable.blueprint) or not self._regret.is_too_wasteful(binding)
+        is_usable = history.is_prescribed(binding.executable.metadata) or not self._regret.is_too_wasteful(binding)
         return binding if is_usable else None
 
     def _load(self, executable: Executable) -> bool:
@@ -233,8 +233,8 @@ class Stage:
             executable.code  # noqa: B018
         except Damaged:
             with self._lock:
-                self.stock.remove(executable)
-                self.statistics.restored = min(self.statistics.restored, len(self.stock.executables))
+                self.cache.remove(executable)
+                self.statistics.restored = min(self.statistics.restored, len(self.cache.executables))
             return False
         return True
 
@@ -245,7 +245,7 @@ class Stage:
         fit: Fit,
         announced: Collection[str] = (),
         observer: Callable[..., None] | None = None,
-    ) -> Draft:
+    ) -> LoweredStage:
         """Trace, again and again if nodes turn out to need sizes exact."""
         observer = observer or self._environment.observer or stop_if_abandoned
         while True:
@@ -262,27 +262,27 @@ class Stage:
     def _compile(self, order: _Order, history: History, fit: Fit, announced: Collection[str] = ()) -> Executable:
         arguments = order.arguments
         try:
-            draft = self._lower(arguments, history, fit, announced)
-            self._look_ahead(draft, order)
-            return self._finish(draft, draft.compile(), history)
+            lowered = self._lower(arguments, history, fit, announced)
+            self._look_ahead(lowered, order)
+            return self._finish(lowered, lowered.compile(), history)
         except BridgeError as error:
             if not (wanted := history.capacities(arguments, fit, announced)):
                 raise
             reason = f"padding failed: {error}"
         # Either the feed is wrong, and the exact trace says how, or a padding rule has met its limits.
-        draft = self._lower(arguments, history, Fit.EXACT)
-        compiled = draft.compile()
+        lowered = self._lower(arguments, history, Fit.EXACT)
+        compiled = lowered.compile()
         history.pin(wanted, reason)
-        return self._finish(draft, compiled, history)
+        return self._finish(lowered, compiled, history)
 
-    def _finish(self, draft: Draft, compiled: jax.stages.Compiled | None, history: History) -> Executable:
-        code = Code(compiled, [weight() for weight in draft.weights], draft.constants)  # type: ignore[misc]
+    def _finish(self, lowered: LoweredStage, compiled: jax.stages.Compiled | None, history: History) -> Executable:
+        code = Code(compiled, [weight() for weight in lowered.weights], lowered.constants)  # type: ignore[misc]
         with self._lock:
-            blueprint = dataclasses.replace(draft.blueprint, pinned=history.pinned, varying=sorted(history.varying))
-            executable = Executable(self.plan, self._environment, blueprint, code)
+            metadata = dataclasses.replace(lowered.metadata, pinned=history.pinned, varying=sorted(history.varying))
+            executable = Executable(self.plan, self._environment, metadata, code)
             executable.last_call = self.statistics.calls
             self.statistics.compiled += 1
-            self.stock.add(executable)
+            self.cache.add(executable)
             self._routes = {}
         return executable
 
@@ -292,8 +292,8 @@ class Stage:
             if self._job is not None and self._job.is_running:
                 return
             self._regret.settle(losses, fit)
-            history = self.stock.history(arguments)
-            if self.stock.is_full:
+            history = self.cache.history(arguments)
+            if self.cache.is_full:
                 return
             if self._environment.background:
                 return self._start(arguments, fit)
@@ -302,8 +302,8 @@ class Stage:
     def _improve_now(self, arguments: Arguments, history: History, fit: Fit) -> None:
         try:
             with self._waiting():
-                draft = self._lower(arguments, history, fit)
-                self.stock.save(self._finish(draft, draft.compile(), history))
+                lowered = self._lower(arguments, history, fit)
+                self.cache.save(self._finish(lowered, lowered.compile(), history))
         except (BridgeError, NeedsCut) as error:
             log.warning("compiling a better stage failed, and the session goes on without it: %s", error)
 
@@ -319,34 +319,34 @@ class Stage:
         if self._environment.placement.is_mesh or (arguments := forecast.arguments(self.plan)) is None:
             return
         with self._lock:
-            if not self.stock.executables and not self._orders:
-                order = _Order(arguments, self.stock.history(arguments).capacities(arguments, fit), forecast)
+            if not self.cache.executables and not self._orders:
+                order = _Order(arguments, self.cache.history(arguments).capacities(arguments, fit), forecast)
                 self._orders.append(order)
                 self._start(arguments, fit, order)
 
-    def _look_ahead(self, draft: Draft, order: _Order) -> None:
+    def _look_ahead(self, lowered: LoweredStage, order: _Order) -> None:
         """Have the next stage traced while XLA compiles this one."""
         environment, successor = self._environment, self.successor
         if successor is None or order.forecast is None or not (environment.background and environment.padding):
             return
-        environment.note_outputs(self.plan.outputs, draft.blueprint)
-        successor.start_early(order.forecast.after(self.plan, draft).guessing(successor.plan), Fit.TIGHT)
-        if successor._orders and draft.options and len(self.plan.nodes) < _FEW_NODES:
-            draft.options = draft.options | IN_ONE_PART  # tracing is now what the call waits for, so it gets a core
+        environment.note_outputs(self.plan.outputs, lowered.metadata)
+        successor.start_early(order.forecast.after(self.plan, lowered).guessing(successor.plan), Fit.TIGHT)
+        if successor._orders and lowered.options and len(self.plan.nodes) < _FEW_NODES:
+            lowered.options = lowered.options | IN_ONE_PART  # tracing is now what the call waits for, so it gets a core
 
-    def _lower_early(self, order: _Order, fit: Fit, job: Job) -> Draft | None:
+    def _lower_early(self, order: _Order, fit: Fit, job: Job) -> LoweredStage | None:
         """It keeps nothing exact, and refuses a large stage, since the sizes may be guesses."""
         try:
-            draft = lower(self.plan, self._environment, order.arguments, order.capacities, fit, job.pause)
+            lowered = lower(self.plan, self._environment, order.arguments, order.capacities, fit, job.pause)
         except (NeedsExact, NeedsCut, BridgeError):  # the request meets any real obstacle itself
             return None
-        if draft.blueprint.work > MOST_WORK:
+        if lowered.metadata.work > MOST_WORK:
             return None
-        self._look_ahead(draft, order)
-        return draft
+        self._look_ahead(lowered, order)
+        return lowered
 
     def load_ahead(self, job: Job) -> None:
-        for executable in self.stock.executables[:_LOADED_AHEAD]:
+        for executable in self.cache.executables[:_LOADED_AHEAD]:
             job.pause()
             self._load(executable)
 
@@ -360,20 +360,20 @@ def _compile_in_background(
         if (stage := owner()) is None:
             return
         with stage._lock:
-            history = stage.stock.history(arguments)
-        draft = stage._lower_early(order, fit, job) if order else stage._lower(arguments, history, fit, (), job.pause)
+            history = stage.cache.history(arguments)
+        lowered = stage._lower_early(order, fit, job) if order else stage._lower(arguments, history, fit, (), job.pause)
         del stage, history
-        if draft is None:
+        if lowered is None:
             return
         job.pause()
-        compiled = draft.compile(None if job.urgent else IN_ONE_PART)  # XLA's threads keep their ordinary priority
+        compiled = lowered.compile(None if job.urgent else IN_ONE_PART)  # XLA's threads keep their ordinary priority
         job.pause()
         if (stage := owner()) is not None:
             with stage._lock:
-                history = stage.stock.history(arguments)
-            executable = stage._finish(draft, compiled, history)
+                history = stage.cache.history(arguments)
+            executable = stage._finish(lowered, compiled, history)
             stage.statistics.in_background += 1
-            stage.stock.save(executable)
+            stage.cache.save(executable)
     except (BridgeError, NeedsCut):
         if order is None:  # otherwise the request meets the same error, and reports it
             raise

@@ -15,7 +15,7 @@ import pytest
 import onnx_bridge
 from onnx_bridge import InferenceSession
 from onnx_bridge._compile import threads, values
-from onnx_bridge._compile.lowering import Draft
+from onnx_bridge._compile.lowering import LoweredStage
 from onnx_bridge._compile.placement import Placement, find_device
 from onnx_bridge._serve import background
 from tests.harness import assert_same, compilations, parse, with_weights
@@ -33,22 +33,22 @@ def serve(session, lengths):
 
 
 def capacities(session):
-    return [list(each.blueprint.capacities.values()) for each in session._program.steps[0].stock.executables]
+    return [list(each.metadata.capacities.values()) for each in session._program.steps[0].cache.executables]
 
 
 class Gate:
     """Stands in for the compiler. While it is closed, compilations wait at it."""
 
     def __init__(self, monkeypatch):
-        self.reached, self.opened, self.threads, real = threading.Event(), threading.Event(), [], Draft.compile
+        self.reached, self.opened, self.threads, real = threading.Event(), threading.Event(), [], LoweredStage.compile
 
-        def compile(draft, *options):
+        def compile(lowered, *options):
             self.threads.append(threading.current_thread())
             self.reached.set()
             assert self.opened.wait(120)
-            return real(draft, *options)
+            return real(lowered, *options)
 
-        monkeypatch.setattr(Draft, "compile", compile)
+        monkeypatch.setattr(LoweredStage, "compile", compile)
 
 
 def test_the_first_stage_serves_smaller_calls_and_the_second_a_wide_range():
@@ -121,7 +121,7 @@ def test_a_waiting_request_blocks_nobody_and_shares_its_compilation(monkeypatch)
 def test_a_failure_in_the_background_is_logged_once(monkeypatch, caplog):
     session = InferenceSession(SUMS)
     serve(session, [5])
-    monkeypatch.setattr(Draft, "compile", lambda *_: 1 / 0)
+    monkeypatch.setattr(LoweredStage, "compile", lambda *_: 1 / 0)
     with caplog.at_level(logging.WARNING, "onnx_bridge"):
         for _ in range(3):
             serve(session, [5] * HOT)

@@ -7,7 +7,7 @@ import pytest
 
 import onnx_bridge
 from onnx_bridge import InferenceSession, to_jax
-from onnx_bridge._serve import stock
+from onnx_bridge._serve import executable_cache
 from tests.harness import (
     assert_same,
     compilations,
@@ -147,10 +147,10 @@ def test_given_buckets_and_warmup_leave_nothing_to_compile():
 
 @pytest.mark.parametrize("buckets", [False, {"n": False}])
 def test_padding_can_be_turned_off_and_the_cache_is_bounded(buckets, monkeypatch):
-    monkeypatch.setattr(stock, "MOST_EXECUTABLES", 3)
+    monkeypatch.setattr(executable_cache, "MOST_EXECUTABLES", 3)
     session = InferenceSession(SOFTMAX, buckets=buckets)
     assert lengths_run(session, [2, 3, 4, 2, 5, 2, 3]) == 5
-    assert len(session._program.steps[0].stock.executables) == 3
+    assert len(session._program.steps[0].cache.executables) == 3
 
 
 def test_a_node_without_a_rule_keeps_only_its_own_sizes_exact():

@@ -211,7 +211,7 @@ def test_dropping_a_session_frees_its_weights_and_executables(rng):
         session.run(None, images(rng, batch, 3, 4, 4))
     held = [
         weakref.ref(each)
-        for each in (*session._environment.model.constants.values(), *session._program.steps[0].stock.executables)
+        for each in (*session._environment.model.constants.values(), *session._program.steps[0].cache.executables)
     ]
     assert sum(array.nbytes for array in jax.live_arrays()) > before
     del session
@@ -223,7 +223,7 @@ def test_dropping_a_session_frees_its_weights_and_executables(rng):
 def test_node_names_reach_the_compiled_program(rng):
     session = InferenceSession(classifier())
     session.run(None, images(rng, 1, 3, 4, 4))
-    (executable,) = session._program.steps[0].stock.executables
+    (executable,) = session._program.steps[0].cache.executables
     assert "/dense/" in executable.code.compiled.as_text()
 
 
@@ -285,7 +285,7 @@ def test_each_form_of_a_weight_is_held_once(rng):
     session = InferenceSession(model, device="cpu")
     for ids in (np.arange(2), np.arange(20)):
         assert_same(session.run(None, {"ids": ids}), onnxruntime_outputs(model, {"ids": ids}), atol=1e-4)
-    first, second = (each.code.weights for each in session._program.steps[0].stock.executables)
+    first, second = (each.code.weights for each in session._program.steps[0].cache.executables)
     assert list(map(id, first)) == list(map(id, second))
     assert sorted(w.size for w in first) == [16 * 16, 1024 * 16, 1024 * 16]  # a product reads the table in panels
     assert any(np.shares_memory(session._environment.model.constants["table"], np.asarray(w)) for w in first)

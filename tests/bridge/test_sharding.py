@@ -31,8 +31,8 @@ def mesh(request):
 def test_a_session_shards_any_batch(mesh, batch):
     session, feed = InferenceSession(classifier(), mesh=mesh), {"image": IMAGES[:batch]}
     assert_same(session.run(None, feed), onnxruntime_outputs(classifier(), feed))
-    (executable,) = session._program.steps[0].stock.executables
-    assert executable.code.compiled.input_shardings[0][-1].shard_shape(executable.blueprint.shapes[0])[0] == -(
+    (executable,) = session._program.steps[0].cache.executables
+    assert executable.code.compiled.input_shardings[0][-1].shard_shape(executable.metadata.shapes[0])[0] == -(
         -batch // 2
     )
 
@@ -45,7 +45,7 @@ def test_rows_that_only_even_out_a_batch_reach_no_answer(mesh):
 def test_weights_are_sharded_by_name(mesh):
     session = InferenceSession(classifier(), mesh=mesh, weight_sharding={"^(kernel|head)$": P("model")})
     assert_same(session.run(None, {"image": IMAGES}), onnxruntime_outputs(classifier(), {"image": IMAGES}))
-    (executable,) = session._program.steps[0].stock.executables
+    (executable,) = session._program.steps[0].cache.executables
     assert [2 * w.addressable_shards[0].data.size // w.size for w in executable.code.weights] == [1, 1]
     for rules, message in [
         ({"kernal": P("model")}, "matches no weight"),

@@ -16,7 +16,7 @@ import pytest
 from onnx_bridge import CustomOps, InferenceSession, RunOptions, register_op
 from onnx_bridge._api import loader
 from onnx_bridge._compile import threads
-from onnx_bridge._compile.lowering import Draft
+from onnx_bridge._compile.lowering import LoweredStage
 from tests.bridge.processes import python
 from tests.harness import parse
 
@@ -67,12 +67,12 @@ def test_ctrl_c_stops_long_work_that_would_swallow_its_exception(place, ctrl_c, 
 def test_ctrl_c_does_not_wait_for_the_compiler_whose_result_is_kept(ctrl_c, monkeypatch):
     session, release, ended = InferenceSession(parse(NEGATE)), threading.Event(), []
 
-    def compiler(draft, real=Draft.compile):
+    def compiler(lowered, real=LoweredStage.compile):
         ctrl_c()
         ended.append(release.wait(60))
-        return real(draft)
+        return real(lowered)
 
-    monkeypatch.setattr(Draft, "compile", compiler)
+    monkeypatch.setattr(LoweredStage, "compile", compiler)
     with pytest.raises(KeyboardInterrupt):
         session.run(None, FEED)
     assert not ended
@@ -91,11 +91,11 @@ def test_an_interrupt_at_any_point_of_a_call_changes_nothing(is_first, monkeypat
 
     model, compiled = parse(NEGATE), []
 
-    def compile_once(draft, real=Draft.compile):
-        compiled.extend([] if compiled else [real(draft)])
+    def compile_once(lowered, real=LoweredStage.compile):
+        compiled.extend([] if compiled else [real(lowered)])
         return compiled[0]
 
-    monkeypatch.setattr(Draft, "compile", compile_once)
+    monkeypatch.setattr(LoweredStage, "compile", compile_once)
     for target in itertools.count():
         session, points, options = InferenceSession(model), itertools.count(-target), RunOptions()
         if not is_first:

@@ -64,7 +64,7 @@ def test_a_second_session_starts_with_the_first_ones_stages(cache, monkeypatch):
     assert "2 found on disk, 0 compiled" in session.explain()
     monkeypatch.undo()
     check(session, model, [300])
-    assert len({id(each) for known in session._program.steps[0].stock.executables for each in known.code.weights}) == 2
+    assert len({id(each) for known in session._program.steps[0].cache.executables for each in known.code.weights}) == 2
 
 
 def test_a_cut_that_tracing_found_is_remembered(cache, monkeypatch):
@@ -201,7 +201,7 @@ def test_feeding_an_initializer_uses_the_model_as_it_was_loaded(tmp_path, form, 
 
 
 def test_a_prepared_weight_leaves_memory_and_outlives_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(resident, "_WORTH_A_SHELF", 0)
+    monkeypatch.setattr(resident, "_WORTH_A_FILE", 0)
     model = parse("g (float[n, 256] x) => (y) { y = MatMul(x, w) }")
     model = with_weights(model, w=np.random.default_rng(0).random((256, 1024), "f"))
     onnx.save(model, path := tmp_path / "model.onnx")
@@ -211,7 +211,7 @@ def test_a_prepared_weight_leaves_memory_and_outlives_its_file(tmp_path, monkeyp
         feed = {"x": np.ones((rows, 256), "f")}
         assert_same(session.run(None, feed), onnxruntime_outputs(model, feed))
     kept = session._environment.model.constants["w"]
-    (prepared,) = session._program.steps[0].stock.executables[0].code.weights
+    (prepared,) = session._program.steps[0].cache.executables[0].code.weights
     assert isinstance(kept.base, mmap.mmap) or np.shares_memory(kept, np.asarray(prepared))
     assert_same(kept, onnx.numpy_helper.to_array(model.graph.initializer[0]))
 

@@ -57,7 +57,7 @@ def test_sessions_share_one_workspace_which_ends_with_them(blocks):
     check(second, 4096, 2100, 3000)
     check(first, 2048)
     assert blocks() == addresses and len(addresses) == len(workspace.BLOCKS)
-    assert first._program.steps[0].stock.executables[0].code.compiled.memory_analysis().temp_size_in_bytes < 2**20
+    assert first._program.steps[0].cache.executables[0].code.compiled.memory_analysis().temp_size_in_bytes < 2**20
     del first, second
     assert not blocks()
 

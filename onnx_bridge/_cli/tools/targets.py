@@ -125,9 +125,9 @@ def compile_for(target: Absent, session: InferenceSession, feed: Mapping[str, Va
 def _report(request: Request, environment: Environment, target: Absent) -> Report | None:
     last = str(request.plan.nodes[-1].origin)
     try:
-        draft = lower(request.plan, environment, request.arguments, request.capacities, request.fit)
-        draft.options = dict(target.options)
-        compiled = draft.compile()
+        lowered = lower(request.plan, environment, request.arguments, request.capacities, request.fit)
+        lowered.options = dict(target.options)
+        compiled = lowered.compile()
     except BridgeError as error:
         reason = str(error).removeprefix(f"cannot compile the stage that ends with {last}: ")
         return Report(last, " ".join(reason.split())[:400])

@@ -24,7 +24,7 @@ class Statistics:
     padding: float = 0
 
 
-class Stock:
+class ExecutableCache:
     """The stage's lock guards it. `executables` is replaced and never changed, so it can be read without that."""
 
     def __init__(self, plan: StagePlan, environment: Environment) -> None:
@@ -33,8 +33,8 @@ class Stock:
         self.histories: dict[str, History] = {}  # by the form of the arguments
         if self._store is not None:
             self._digest = digest(described([plan.nodes, plan.inputs, plan.host_inputs, plan.outputs]))
-            for blueprint, load in self._store.stages(self._digest, MOST_EXECUTABLES):
-                self.add(Executable(plan, environment, blueprint, load))
+            for metadata, load in self._store.stages(self._digest, MOST_EXECUTABLES):
+                self.add(Executable(plan, environment, metadata, load))
 
     @property
     def is_full(self) -> bool:
@@ -43,7 +43,7 @@ class Stock:
     def add(self, executable: Executable) -> None:
         oldest = min(self.executables, key=lambda each: each.last_call) if self.is_full else None
         self.executables = [*(each for each in self.executables if each is not oldest), executable]
-        self._environment.note_outputs(self._plan.outputs, executable.blueprint)
+        self._environment.note_outputs(self._plan.outputs, executable.metadata)
 
     def remove(self, executable: Executable) -> None:
         self.executables = [each for each in self.executables if each is not executable]
@@ -52,7 +52,7 @@ class Stock:
         if (history := self.histories.get(arguments.form)) is None:
             history = self.histories[arguments.form] = History(self._plan, self._environment, arguments)
             for executable in self._alike(arguments):
-                history.recall(executable.blueprint)
+                history.recall(executable.metadata)
             if len(self.histories) > MOST_EXECUTABLES:
                 del self.histories[next(iter(self.histories))]
         return history
@@ -60,19 +60,19 @@ class Stock:
     def tightest(self, arguments: Arguments, history: History) -> Binding | None:
         """The executable with the least work that can serve the call. Of two with as much, the more exact."""
         alike = self._alike(arguments)
-        for each in sorted(alike, key=lambda each: (bool(each.blueprint.capacities), each.blueprint.work)):
-            if (binding := each.bind(arguments.numbers)) is not None and history.allows(each.blueprint, arguments):
+        for each in sorted(alike, key=lambda each: (bool(each.metadata.capacities), each.metadata.work)):
+            if (binding := each.bind(arguments.numbers)) is not None and history.allows(each.metadata, arguments):
                 return binding
         return None
 
     def _alike(self, arguments: Arguments) -> list[Executable]:
-        return [each for each in self.executables if each.blueprint.form == arguments.form]
+        return [each for each in self.executables if each.metadata.form == arguments.form]
 
     def save(self, executable: Executable) -> None:
         """Like `note_use`, it touches only the disk, and needs no lock."""
         if self._store is not None:
-            self._store.save(self._digest, executable.blueprint, executable.code)
+            self._store.save(self._digest, executable.metadata, executable.code)
 
     def note_use(self, executable: Executable) -> None:
         if self._store is not None:
-            self._store.note_use(self._digest, executable.blueprint)
+            self._store.note_use(self._digest, executable.metadata)

@@ -50,7 +50,7 @@ class Fault(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Blueprint:
+class StageMetadata:
     """A compiled stage without its code and arrays.
 
     Attributes:
@@ -89,7 +89,7 @@ class Blueprint:
         }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Json]) -> "Blueprint":
+    def from_json(cls, data: Mapping[str, Json]) -> "StageMetadata":
         return cls(
             data["form"],
             tuple(data["numbers"]),
