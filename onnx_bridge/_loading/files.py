@@ -5,14 +5,16 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
 import onnx
 
 from onnx_bridge._graph.errors import InputError, ModelError
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._loading.hub import HubPath
 from onnx_bridge._loading.skim import skim
+from onnx_bridge._loading.structure import all_tensors
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -26,14 +28,37 @@ class ModelFile:
 
 
 def read_model(source: ModelSource, *, weights_apart: bool = False) -> ModelFile:
-    """Parse a model, leaving external data where it is. `weights_apart` saves memory, but leaves `proto` incomplete."""
+    """Parse a model, leaving external data where it is. `weights_apart` saves memory, but leaves `proto` incomplete.
+
+    A path may be hf://owner/repo/file.onnx.
+    """
     if isinstance(source, onnx.ModelProto):
         return _checked(ModelFile(source, "the model"), b"")
     if isinstance(source, (bytes, bytearray, memoryview)):
         return _parse(bytes(source), "protobuf", "the model's bytes", None)
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
-    path, label = Path(source), f"'{os.fspath(source)}'"
+    label = f"'{os.fspath(source)}'"
+    if (remote := HubPath.parse(source)) is None:
+        return _read(Path(source), label, weights_apart)
+    _download_data(file := _read(remote.download(), label, weights_apart), remote)
+    return file
+
+
+def download_model(remote: HubPath) -> Path:
+    """A model of the Hub in the cache, with its external data beside it."""
+    _download_data(_read(path := remote.download(), f"'{path}'", weights_apart=True), remote)
+    return path
+
+
+def _download_data(file: ModelFile, remote: HubPath) -> None:
+    entries = (entry for tensor in all_tensors(file.proto) for entry in tensor.external_data)
+    for location in sorted({PurePosixPath(entry.value) for entry in entries if entry.key == "location"}):
+        if not location.is_absolute() and ".." not in location.parts:  # loading refuses the others
+            remote.at(remote.path.parent / location).download()
+
+
+def _read(path: Path, label: str, weights_apart: bool) -> ModelFile:
     if path.is_dir():
         inside = ", ".join(sorted(file.name for file in path.glob("*.onnx"))[:5])
         raise ModelError(f"{label} is a folder, not a model file" + (f"; it holds {inside}" if inside else ""))
