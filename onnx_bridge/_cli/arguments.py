@@ -4,24 +4,28 @@ import itertools
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from onnx_bridge._api.samples import sample_inputs
+from onnx_bridge._api.generation.export import Export, download_companions, find_export
+from onnx_bridge._api.generation.signature import configured_sizes, takes_a_cache, takes_tokens
+from onnx_bridge._api.samples import open_dimensions, sample_inputs
 from onnx_bridge._cli.console import say
 from onnx_bridge._cli.tools.text import shape_text
 from onnx_bridge._cli.tools.tokens import like_tokens
-from onnx_bridge._graph.errors import InputError, UnsupportedError
+from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.types import ValueType
-from onnx_bridge._loading.files import read_model
-from onnx_bridge._loading.structure import all_tensors
+from onnx_bridge._loading.files import download_model, read_model
+from onnx_bridge._loading.hub import HubPath
 
 _LONGEST_RANGE = 2**20
 
-Model = Annotated[str, typer.Argument(help="A path, or hf://owner/repo/file.onnx.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A file, an export's folder, or hf://owner/repo/file.onnx.", show_default=False)
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -45,33 +49,43 @@ Schedules = Annotated[
 ]
 
 
+def find_model(model: str) -> Export:
+    """The model's files, downloaded first if they are on the Hugging Face Hub. A file that is named comes alone."""
+    if is_folder(model):
+        return find_export(Path(model).expanduser() if HubPath.parse(model) is None else model)
+    if (remote := HubPath.parse(model)) is None:
+        return Export.of_file(Path(model).expanduser())
+    if takes_tokens(input_types(path := download_model(remote))):
+        download_companions(remote, remote.listing())
+    return Export.of_file(path)
+
+
+def is_folder(model: str) -> bool:
+    if (remote := HubPath.parse(model)) is None:
+        return Path(model).expanduser().is_dir()
+    return remote.path.suffix != ".onnx" and remote.path not in remote.listing()
+
+
 def model_path(model: str) -> Path:
-    """The model's file, downloaded first if it is on the Hugging Face Hub."""
-    if not model.lower().startswith("hf://"):
-        return Path(model).expanduser()
-    if not (parts := re.fullmatch(r"([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", model[5:].strip())):
-        raise InputError(f"a model on the Hub is written hf://owner/repo/file.onnx, got '{model}'")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError(
-            'hf:// needs huggingface_hub: run `pip install ".[hub]"` in the jaxops checkout'
-        ) from None
-    repository, revision, name = parts.groups()
+    """The file of a model that has only one."""
+    export = find_model(model)
+    if len(files := {export.first, export.later, export.encoder or export.later}) > 1:
+        raise InputError(f"'{model}' is a model of several files; name one of {sorted(file.name for file in files)}")
+    return export.later
 
-    def download(file: str) -> Path:
-        try:
-            return Path(hf_hub_download(repository, file, revision=revision))
-        except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
-            cause = " ".join(str(error).split())[:300]
-            raise InputError(f"cannot download '{file}' from {repository}: {cause}") from None
 
-    path = download(name)
-    entries = (entry for tensor in all_tensors(read_model(path).proto) for entry in tensor.external_data)
-    for location in sorted({entry.value for entry in entries if entry.key == "location"}):
-        if not location.startswith("/") and ".." not in PurePosixPath(location).parts:  # loading refuses the others
-            download(str(PurePosixPath(name).parent / location))
-    return path
+def input_types(path: Path) -> dict[str, ValueType]:
+    inputs = read_model(path, weights_apart=True).proto.graph.input
+    return {value.name: ValueType.from_proto(value.type) for value in inputs}
+
+
+def cache_sizes(path: Path, types: Mapping[str, ValueType], given: Mapping[str, Any]) -> dict[str, int]:
+    """The open dimensions that a language model's configuration settles, such as the width of a cached key."""
+    if not takes_a_cache(types):
+        return {}
+    sizes = configured_sizes(read_model(path, weights_apart=True).proto.graph, Export.of_file(path).settings)
+    shown = open_dimensions({name: each for name, each in types.items() if name in given})
+    return {name: sizes[name] for name in open_dimensions(types) if name in sizes and name not in shown}
 
 
 def _sizes(
@@ -155,7 +169,7 @@ def make_feed(
     path: Path, types: Mapping[str, ValueType], given: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> dict[str, Any]:
     """The given inputs, and generated ones for the rest, which it announces."""
-    feed = sample_inputs(types, sizes, given)
+    feed = sample_inputs(types, {**cache_sizes(path, types, given), **sizes}, given)
     if integers := [name for name, value in feed.items() if name not in given and value.dtype in (np.int32, np.int64)]:
         feed |= like_tokens(read_model(path).proto, feed, integers)
     if generated := [f"{name} {shape_text(value.shape)}" for name, value in feed.items() if name not in given]:

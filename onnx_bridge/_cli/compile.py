@@ -1,19 +1,22 @@
 """`jaxops compile`."""
 
 import contextlib
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnx_bridge._api.compat.options import SessionOptions
+from onnx_bridge._api.generation.model import LanguageModel
+from onnx_bridge._api.generation.signature import takes_a_cache, takes_tokens
+from onnx_bridge._api.generation.warmup import warm_up
 from onnx_bridge._api.session import InferenceSession
-from onnx_bridge._api.stores import MANIFEST, CompiledFolder
+from onnx_bridge._api.stores import CompiledFolder
+from onnx_bridge._api.warmup import Progress
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, complain, say, show_table, size
+from onnx_bridge._cli.tools.replacing import replacing
 from onnx_bridge._cli.tools.targets import Absent, Report, compile_for, session_for
 from onnx_bridge._graph.errors import InputError
 
@@ -38,6 +41,7 @@ def compile(
 ) -> None:
     """Compile a model for ranges of sizes, into a folder that InferenceSession opens without compiling.
 
+    A language model's folder is compiled for LanguageModel.
     With --target, the exit status is 1 if a stage does not compile.
     """
     if target is not None:
@@ -55,25 +59,65 @@ def compile(
         raise InputError("give a folder with --output, or a device to report on with --target")
     sizes, options = arguments.ranges(dim), SessionOptions()
     options.intra_op_num_threads = threads
-    with _replacing(output.expanduser()) as scratch:
-        folder = CompiledFolder.create(scratch, arguments.model_path(model))
-        settings = {"device": device, "precision": precision, "schedule": schedule or None, "background": False}
-        session = InferenceSession(folder, options, **settings)  # type: ignore[arg-type]
-        example = arguments.read_inputs(inputs, session._inputs)
-        with contextlib.ExitStack() as stack:
-            shown: list[Steps] = []
-
-            def show(done: int, planned: int) -> None:
-                shown.extend([] if shown else [stack.enter_context(Steps(planned))])
-                if done < planned:
-                    shown[0].begin("Compiling")
-
-            session.warmup(example, progress=show, **sizes)
-        assert session._environment.store is not None
-        folder.seal(session._environment.store.made_for)
+    settings = {
+        "device": device,
+        "precision": precision,
+        "schedule": schedule or None,
+        "background": False,
+        "sess_options": options,
+    }
+    with replacing(output.expanduser()) as scratch:
+        export = arguments.find_model(model)
+        types = arguments.input_types(export.later)
+        if arguments.is_folder(model) and (takes_a_cache(types) or export.encoder):
+            if inputs:
+                raise InputError("--input is for a model's file; a folder is compiled for generation")
+            sessions = _for_generation(export.copy_into(scratch), sizes, settings)
+        elif takes_tokens(types):  # `LanguageModel` may open it too
+            sessions = [_for_sessions(export.copy_into(scratch), sizes, inputs, settings)]
+        else:
+            sessions = [_for_sessions(CompiledFolder.create(scratch, export.later), sizes, inputs, settings)]
         total = sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
-    say(session.explain())
+    say(*(session.explain() for session in sessions))
     say(f"Wrote {output} ({size(total)})")
+
+
+def _for_sessions(
+    folder: CompiledFolder, sizes: Mapping[str, list[int]], inputs: Sequence[str] | None, settings: Mapping[str, Any]
+) -> InferenceSession:
+    session = InferenceSession(folder, **settings)  # type: ignore[arg-type]
+    example = arguments.read_inputs(inputs, session._inputs)
+    settled = {name: [each] for name, each in arguments.cache_sizes(folder.model, session._inputs, example).items()}
+    with _progress() as show:
+        session.warmup(example, progress=show, **{**settled, **sizes})
+    assert session._environment.store is not None
+    folder.seal(session._environment.store.made_for)
+    return session
+
+
+def _for_generation(
+    folder: CompiledFolder, sizes: Mapping[str, list[int]], settings: Mapping[str, Any]
+) -> Sequence[InferenceSession]:
+    model = LanguageModel(folder, **settings)  # type: ignore[arg-type]
+    with _progress() as show:
+        warm_up(model, sizes, show)
+    for session in model._sessions:
+        session.seal()
+    folder.seal({})  # it has no stages for a plain session
+    return model._sessions
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Progress]:
+    with contextlib.ExitStack() as stack:
+        shown: list[Steps] = []
+
+        def show(done: int, planned: int) -> None:
+            shown.extend([] if shown else [stack.enter_context(Steps(planned))])
+            if done < planned:
+                shown[0].begin("Compiling")
+
+        yield show
 
 
 def _report(target: str, reports: Sequence[Report], calls: int) -> bool:
@@ -96,23 +140,3 @@ def _report(target: str, reports: Sequence[Report], calls: int) -> bool:
         f"Round trips to the host in a run: {trips}" + (f", and one for each turn of {loops} loops." if loops else "."),
     )
     return True
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """An empty folder that takes `target`'s place once the block has ended without an error."""
-    own = {MANIFEST, "model", "stages"}
-    found = {path.name for path in target.iterdir()} if target.is_dir() else set()
-    if target.is_file() or (found and not (MANIFEST in found and found <= own)):
-        raise InputError(f"'{target}' exists and holds more than a compiled model, so it is not replaced")
-    target.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=target, prefix=".") as scratch:  # the target may be a mounted volume
-            yield Path(scratch)
-            for name in sorted(own, key=lambda name: name == MANIFEST):
-                shutil.rmtree(target / name, ignore_errors=True)
-                if Path(scratch, name).exists():
-                    Path(scratch, name).replace(target / name)
-    finally:
-        with contextlib.suppress(OSError):  # only if it is still empty
-            target.rmdir()

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="An export's folder, its .onnx file, or hf://owner/repo.")],
+    model: Annotated[
+        str, typer.Argument(help="An export's folder, its .onnx file, a compiled folder, or hf://owner/repo.")
+    ],
     prompt: Annotated[str, typer.Argument(help="The text to answer or continue.")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="Stop after this many.")] = 256,
     temperature: Annotated[float | None, typer.Option(help="Sample, with the logits divided by this.")] = None,

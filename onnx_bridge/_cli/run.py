@@ -11,6 +11,7 @@ import numpy as np
 import typer
 
 from onnx_bridge._api.session import InferenceSession
+from onnx_bridge._api.stores import CompiledFolder
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, duration, say, show_table
 from onnx_bridge._cli.tools.diagnose import first_non_finite
@@ -43,11 +44,11 @@ def run(
     """Run a model, and show its outputs and times."""
     sizes, chosen = arguments.dimensions(dim), find_device(device)
     options: OptionsWithDevice = {"device": chosen, "precision": precision, "schedule": schedule or None}
-    path = arguments.model_path(model)
+    path, compiled = arguments.model_path(model), CompiledFolder.find(Path(model).expanduser())
     with Steps() as steps:
         steps.begin(f"Loading {path.name}")
         started = time.perf_counter()
-        session = InferenceSession(path, **options)
+        session = InferenceSession(compiled.path if compiled else path, **options)
         loading = time.perf_counter() - started
     feed = arguments.make_feed(path, session._inputs, arguments.read_inputs(inputs, session._inputs), sizes)
     with Steps() as steps:

@@ -37,6 +37,37 @@ GROWING = f"""exported (int64[batch, length] input_ids, int64[batch, total] atte
         (embedded, key, value, "", mask, "", past_key_0, past_value_0)
     {HEAD}
 }}"""
+SWITCH = 8  # tokens, beyond which two of these give every token another position
+VARIANTS = {
+    "buffers": BUFFERS,
+    "switching buffers": BUFFERS.replace("total, cos, sin)", "total, cosines, sines)").replace(
+        "    attended,",
+        f"""    limit = Constant <value = int64 {{{SWITCH}}}> ()
+    is_long = Greater(width, limit)
+    cosines, sines = If(is_long) <
+        then_branch = long () => (c, s) {{ c = Identity(cos)  s = Identity(sin) }},
+        else_branch = short () => (c, s) {{ c = Identity(cos)  s = Neg(sin) }}>
+    attended,""",
+    ),
+    "switching growing": GROWING.replace(
+        "places = Gather(positions, position_ids)",
+        f"""last = ReduceMax <keepdims = 0> (position_ids)
+    count = Add(last, one)
+    limit = Constant <value_int = {SWITCH}> ()
+    is_short = LessOrEqual(count, limit)
+    backwards = Neg(position_ids)
+    rows = Where(is_short, position_ids, backwards)
+    places = Gather(positions, rows)""",
+    ),
+    # It rounds to steps that depend on the call's other tokens, as dynamic quantisation does.
+    "rounding": BUFFERS.replace(
+        "packed = MatMul(embedded, projection)",
+        """step = ReduceMax(embedded)
+    scaled = Div(embedded, step)
+    rounded = Round(scaled)
+    packed = MatMul(rounded, projection)""",
+    ),
+}
 ENCODER = """encoder (int64[batch, length] input_ids, int64[batch, length] attention_mask) => (float[batch, 1, 32] last_hidden_state) {
     embedded = Gather(words, input_ids)
     mask = Cast <to = 1> (attention_mask)
@@ -56,10 +87,8 @@ def model(text):
 
 
 def decoder(kind):
-    if kind == "buffers":
-        return model(BUFFERS)
     has_encoder = kind == "encoder"
-    text = GROWING.replace("ENCODED", ", float[batch, 1, 32] encoder_hidden_states" * has_encoder)
+    text = VARIANTS.get(kind, GROWING).replace("ENCODED", ", float[batch, 1, 32] encoder_hidden_states" * has_encoder)
     return model(text.replace("SOURCE", ", encoder_hidden_states" * has_encoder))
 
 
@@ -79,8 +108,8 @@ def greedy(kind, prompt, count):
         source = {"input_ids": np.int64([prompt]), "attention_mask": np.ones((1, len(prompt)), np.int64)}
         extra, tokens = {"encoder_hidden_states": onnxruntime_outputs(model(ENCODER), source)[0]}, [0]
     for _ in range(count):
-        ids, past = np.int64([tokens]), np.zeros((1, 1 if kind == "buffers" else 2, 0, 16), np.float32)
+        ids, past = np.int64([tokens]), np.zeros((1, 1 if "buffers" in kind else 2, 0, 16), np.float32)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "past_key_0": past, "past_value_0": past}
-        feed |= {} if kind == "buffers" else {"position_ids": np.arange(len(tokens))[None]}
+        feed |= {} if "buffers" in kind else {"position_ids": np.arange(len(tokens))[None]}
         tokens.append(int(onnxruntime_outputs(graph, feed | extra)[0][0, -1].argmax()))
     return tokens[-count:]

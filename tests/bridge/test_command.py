@@ -115,17 +115,6 @@ def test_dimensions_as_people_type_them():
         assert arguments.sweep(typed) == expected
 
 
-def test_a_hub_model_brings_its_external_data(command, tmp_path, monkeypatch):
-    (tmp_path / "onnx").mkdir()
-    onnx.save(classifier(), "onnx/m.onnx", save_as_external_data=True, location="m.data")
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *each, revision: asked.append((*each, revision)) or each[1]
-    )
-    assert command("inspect", "hf://owner/repo@v1/onnx/m.onnx")[0] == 0
-    assert asked == [("owner/repo", "onnx/m.onnx", "v1"), ("owner/repo", "onnx/m.data", "v1")]
-
-
 def test_check_finite_names_the_first_node(command):
     onnx.save(parse("g (float[2] x) => (y) { [flip] n = Neg(x)  [root] r = Sqrt(n)  [last] y = Abs(r) }"), "nan.onnx")
     status, text = command("run", "nan.onnx", "--check-finite")

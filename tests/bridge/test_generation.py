@@ -2,6 +2,7 @@ import functools
 import json
 import re
 import runpy
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 from onnx_bridge import ExecutionError, InferenceSession, InputError, LanguageModel, ModelError, OrtValue
 from onnx_bridge._api.generation.export import find_export
 from onnx_bridge._api.generation.sampling import Sampler
+from onnx_bridge._api.generation.switches import switch_lengths
 from onnx_bridge._cli import app
 from tests.bridge import decoders
 from tests.harness import assert_same, compilations, onnxruntime_outputs, parse
@@ -48,6 +50,71 @@ def test_a_second_turn_is_given_only_its_new_tokens(load, kind):
         with mock.patch.object(session, "_run", wraps=session._run) as run:
             assert model.generate(prompt, 3)[0].tolist() == decoders.greedy(kind, prompt, 3)
         assert run.call_args_list[0].args[1]["input_ids"].shape == (1, new)
+
+
+@pytest.mark.parametrize("kind", ["switching buffers", "switching growing"])
+def test_no_stale_key_is_read_across_a_switch_of_positions(load, kind):
+    model, long = load(kind), [5, 9, 2, 7, 11, 4, 30, 17, 21, 6, 13]
+    assert model._decoder.signature.switches == (decoders.SWITCH,)
+    for length in (5, 11, 6, 8, 9, 7):  # each starts from the cache of the one before
+        assert model.generate(long[:length], 6)[0].tolist() == decoders.greedy(kind, long[:length], 6)
+    for prompts in ([long[:6], long[2:8]], [long[:7], long[:2]], [long, long[1:]]):
+        assert model.generate(prompts, 5).tolist() == [decoders.greedy(kind, prompt, 5) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("comparison", "length"),
+    [("Greater(width, ten)", 10), ("Less(width, ten)", 9), ("Less(ten, width)", 10), ("GreaterOrEqual(last, ten)", 10)],
+)
+def test_a_switch_is_found_however_it_is_spelled(comparison, length):
+    graph = parse(f"""g (int64[1, n] mask, int64[1, m] positions) => (y) <int64 ten = {{10}}, int64 one = {{1}}> {{
+        shape = Shape(mask)  width = Gather(shape, one)  last = ReduceMax(positions)  y = {comparison}
+    }}""").graph
+    assert switch_lengths(graph, "mask", "positions", {}) == (length,)
+    configured = {"rope_scaling": {"long_factor": [2.0]}, "original_max_position_embeddings": 64}
+    assert switch_lengths(graph, None, None, configured) == (64,)
+
+
+def test_a_repeated_prompt_repeats_its_answer_whatever_came_between(load, rng):
+    model, answers, last = load("rounding"), {}, [1, 2, 3]
+    for _ in range(150):
+        start = last[: rng.integers(1, 30)]
+        known = answers and rng.random() < 0.6
+        prompt = list(answers)[-rng.geometric(0.3) % len(answers)] if known else (*start, *rng.integers(40, size=3))
+        answer = model.generate(prompt, 6)[0].tolist()
+        assert answers.setdefault(prompt, answer) == answer
+        last = [*prompt, *answer]
+
+
+def test_without_reuse_an_answer_is_that_of_a_new_model(load):
+    apart = LanguageModel(load("rounding").folder, reuse_prefix=False)
+    prompts = [[5, 9, 2, 7, 11, *range(end, end + 4)] for end in range(12, 30, 3)]
+    with mock.patch.object(apart._decoder, "extend", wraps=apart._decoder.extend) as extend:
+        first, again = ([apart.generate(prompt, 1).item() for prompt in prompts[::way]][::way] for way in (1, -1))
+    assert first == again
+    assert {call.args[1].shape for call in extend.call_args_list} == {(1, 9)}
+
+
+@pytest.mark.parametrize("kind", ["buffers", "growing", "encoder"])
+def test_a_compiled_folder_generates_without_compiling(tmp_path, kind):
+    (source := tmp_path / "source").mkdir()
+    (decoders.export(kind, source, eos_token_id=39) / "notes.txt").write_text("private")
+    CliRunner().invoke(app, ["compile", str(source), "-o", str(tmp_path / "made")], catch_exceptions=False)
+    shutil.rmtree(source)
+    model = LanguageModel(tmp_path / "made", background=False)
+    assert model.end_tokens == (39,) and not list(tmp_path.rglob("notes.txt"))
+    with compilations() as compiled:
+        answers = [model.generate(prompt, 6, end_tokens=[])[0].tolist() for prompt in PROMPTS]
+    assert (answers, compiled) == ([decoders.greedy(kind, prompt, 6) for prompt in PROMPTS], [])
+
+
+def test_the_commands_take_the_width_of_a_cache_from_the_configuration(tmp_path):
+    file, folder = str(decoders.export("buffers", tmp_path) / "model.onnx"), str(tmp_path / "made")
+    for words in (["compile", file, "-o", folder], ["run", file], ["run", folder], ["run", str(tmp_path)]):
+        result = CliRunner().invoke(app, [*words, "-d", "length=4,total=4"], catch_exceptions=False)
+        assert result.exit_code == 0
+    assert "past_key_0 [1, 1, 0, 16]" in " ".join(result.output.split())
+    assert LanguageModel(folder).generate(PROMPTS[0], 4)[0].tolist() == decoders.greedy("buffers", PROMPTS[0], 4)
 
 
 def test_more_tokens_compile_nothing(load):
@@ -92,6 +159,7 @@ def test_draws_follow_the_probabilities(options, weights):
         ([1.5], {}, "whole token ids"),
         ([1, -1], {}, "the token -1 is outside the model's vocabulary of 40"),
         ([1], {"top_p": 0}, "top_p must be above 0"),
+        ([1], {"language": "fr"}, "are for Whisper"),
         ([1], {"max_new_tokens": -1}, "max_new_tokens must be"),
     ],
 )

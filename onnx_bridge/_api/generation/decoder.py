@@ -1,10 +1,11 @@
 """Running a decoder over new tokens, with its cache kept on the device."""
 
+import bisect
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +14,25 @@ from jaxops.extend import Plain
 from onnx_bridge._api.compat.options import SessionOptions
 from onnx_bridge._api.generation.export import Export
 from onnx_bridge._api.generation.last_logits import keep_last_logits
+from onnx_bridge._api.generation.sessions import FileSession
 from onnx_bridge._api.generation.signature import Signature, State, is_of_the_encoder, state_key
-from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._graph.errors import UnsupportedError
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._loading.files import read_model
 
 _SHORTEST_BUFFER = 1024  # tokens; each length of buffer is compiled for, and what it does not hold costs little
 _LONGEST_CHUNK = 512  # of a prompt, which bounds the memory that one call needs
+
+
+class Chunk(NamedTuple):
+    """The tokens of one call, and the place of the first in its sequence."""
+
+    start: int
+    tokens: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclasses.dataclass
@@ -32,6 +44,9 @@ class Cache:
     context: Mapping[str, Plain]  # what the encoder gave
     states: dict[str, Plain] = dataclasses.field(default_factory=dict)
     capacity: int = 0  # of the buffers
+    switches: int = 0  # how many of the signature's lay behind when the states were computed
+    chunks: list[Chunk] = dataclasses.field(default_factory=list)  # of the first row; each holds until the next starts
+    prompt_end: tuple[Chunk, HostArray] | None = None  # the last prompt's last chunk, and its logits
 
     @classmethod
     def empty(cls, batch: int, context: Mapping[str, Plain]) -> "Cache":
@@ -48,7 +63,7 @@ class _File:
         keep_last_logits(proto, self.signature.logits)
         settings = copy.deepcopy(options.get("sess_options")) or SessionOptions()
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        self.session = InferenceSession(proto, **{**options, "sess_options": settings})
+        self.session = FileSession(proto, path, export.compiled, {**options, "sess_options": settings})
 
 
 class Decoder:
@@ -63,16 +78,21 @@ class Decoder:
             )
 
     @property
-    def sessions(self) -> list[InferenceSession]:
+    def sessions(self) -> list[FileSession]:
         return list(dict.fromkeys([self._first.session, self._later.session]))
 
-    def can_batch(self, prompts: Sequence[HostArray]) -> bool:
-        """Whether one call can serve these prompts together."""
-        signature = self.signature
+    def can_batch(self, prompts: Sequence[HostArray], new: int) -> bool:
+        """Whether one call can serve these prompts together, and up to `new` tokens after them."""
+        signature, lengths = self.signature, list(map(len, prompts))
         if signature.takes(0) not in (None, len(prompts)):
             return False
         needs = {"mask"} if signature.has_buffers else {"mask", "positions"}
-        return len(set(map(len, prompts))) == 1 or needs <= signature.roles.keys()
+        # The longest row would take the others past a switch with it.
+        stays = self._switches(min(lengths)) == self._switches(max(lengths) + new)
+        return min(lengths) == max(lengths) or (stays and needs <= signature.roles.keys())
+
+    def _switches(self, length: int) -> int:
+        return bisect.bisect_left(self.signature.switches, length)
 
     def start(self, prompts: Sequence[HostArray], context: Mapping[str, Plain], room: int) -> tuple[Cache, HostArray]:
         """A cache that has seen the prompts and has room for `room` tokens in all, and the next tokens' logits."""
@@ -87,22 +107,34 @@ class Decoder:
             key: self._placed(np.concatenate([np.asarray(each.states[key]) for each in caches], state.batch_axis))
             for key, state in self.signature.states.items()
         }
-        return Cache(tokens, lengths, context, states, caches[0].capacity), np.concatenate(logits)
+        return Cache(tokens, lengths, context, states, caches[0].capacity, caches[0].switches), np.concatenate(logits)
 
-    def rewind(self, cache: Cache, length: int) -> bool:
-        """Make the cache of one sequence forget all but its first `length` tokens, if it can."""
+    def rewind(self, cache: Cache, length: int) -> None:
+        """Make a cache of rows of one length forget all but their first `length` tokens, or all if it cannot."""
         if length == cache.tokens.shape[1]:
-            return True
+            return
         if any(state.length_axis is None for state in self.signature.states.values()):
-            return False
-        if not self.signature.has_buffers:
-            for key, state in self.signature.states.items():
+            length = 0
+        for key, state in self.signature.states.items():
+            if is_of_the_encoder(key) or (self.signature.has_buffers and state.length_axis is not None):
+                continue
+            if length:
                 cache.states[key] = np.asarray(cache.states[key]).take(range(length), state.length_axis)
-        cache.tokens, cache.lengths = cache.tokens[:, :length], np.array([length])
-        return True
+            else:
+                cache.states.pop(key, None)
+        cache.tokens, cache.lengths = cache.tokens[:, :length], np.full_like(cache.lengths, length)
+        cache.chunks = [chunk for chunk in cache.chunks if chunk.start < length]
 
     def extend(self, cache: Cache, tokens: HostArray, room: int = 0, counts: HostArray | None = None) -> HostArray:
         """Show the decoder more tokens, of which the last `counts` are real. Returns the next tokens' logits."""
+        if (switches := self._switches(cache.tokens.shape[1] + tokens.shape[1])) != cache.switches:
+            if self._first.signature.takes(1) == 1:
+                raise UnsupportedError(
+                    f"{self.signature.label} must see all its tokens again when it has more than "
+                    f"{self.signature.switches[0]}, but it takes one at a time"
+                )
+            tokens, cache.switches = np.concatenate([cache.tokens, tokens], 1), switches
+            self.rewind(cache, 0)
         self._reserve(cache, max(room, cache.tokens.shape[1] + tokens.shape[1]))
         padding = 0 if counts is None else tokens.shape[1] - counts
         before, done = cache.lengths, 0
@@ -111,6 +143,7 @@ class Decoder:
             longest = _LONGEST_CHUNK if file.signature.takes_long_masks else tokens.shape[1]
             chunk = tokens[:, done : done + (1 if file.signature.takes(1) == 1 else longest)]
             done += chunk.shape[1]
+            cache.chunks.append(Chunk(cache.tokens.shape[1], tuple(chunk[0].tolist())))
             cache.tokens = np.concatenate([cache.tokens, chunk], 1)
             cache.lengths = before + np.maximum(done - padding, 0)
             logits = self._call(file, cache, chunk if self.signature.states else cache.tokens)

@@ -7,23 +7,24 @@ from typing import Any
 import numpy as np
 
 from jaxops.extend import Plain
-from onnx_bridge._api.session import InferenceSession
+from onnx_bridge._api.generation.sessions import FileSession
+from onnx_bridge._api.stores import CompiledFolder
 from onnx_bridge._graph.types import HostArray
 
 
 class Encoder:
-    def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
-        self.session = InferenceSession(path, **options)
+    def __init__(self, path: Path, compiled: CompiledFolder | None, options: Mapping[str, Any]) -> None:
+        self.session = FileSession(path, path, compiled, options)
         self._types = self.session._inputs
-        self._main = next(name for name in self._types if name != "attention_mask")
+        self.main = next(name for name in self._types if name != "attention_mask")
 
     @property
     def takes_tokens(self) -> bool:
-        return np.issubdtype(self._types[self._main].dtype, np.integer)
+        return np.issubdtype(self._types[self.main].dtype, np.integer)
 
     @property
     def rank(self) -> int:
-        return len(self._types[self._main].shape or ())
+        return len(self._types[self.main].shape or ())
 
     def can_batch(self, sources: Sequence[HostArray]) -> bool:
         return len({each.shape for each in sources}) == 1 or (self.takes_tokens and "attention_mask" in self._types)
@@ -33,7 +34,7 @@ class Encoder:
         lengths = np.array(list(map(len, sources)))
         mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
         padded = [np.pad(each, [(0, lengths.max() - len(each))] + [(0, 0)] * (each.ndim - 1)) for each in sources]
-        given = {self._main: np.stack(padded), "attention_mask": mask}
+        given = {self.main: np.stack(padded), "attention_mask": mask}
         feed = {name: given[name].astype(declared.dtype) for name, declared in self._types.items() if name in given}
         results = self.session.run_on_device(None, feed)
         context = {each.name: result for each, result in zip(self.session.get_outputs(), results, strict=True)}

@@ -1,20 +1,29 @@
 """Finding the files of an exported language model, and reading its configuration."""
 
 import dataclasses
-import glob
+import functools
 import json
 import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeAlias
 
-from onnx_bridge._graph.errors import InputError, ModelError, UnsupportedError
+from onnx_bridge._api.stores import CompiledFolder
+from onnx_bridge._graph.errors import ModelError
+from onnx_bridge._loading.files import download_model
+from onnx_bridge._loading.hub import HubPath
+
+ExportSource: TypeAlias = str | os.PathLike[str] | CompiledFolder
 
 _USUAL_NAMES = ("model", "decoder_model_merged", "decoder_with_past_model", "decoder_model", "decoder")
 _DECODER = re.compile(r"decoder(_model_merged|_with_past_model|_model|)(.*\.onnx)")
 _CONTEXT_KEYS = ("context_length", "max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
+_COMPANION = re.compile(  # the files of the configuration and of the tokenizer
+    r"((generation_|genai_|\w*processor_)?config|added_tokens|special_tokens_map|normalizer)\.json"
+    r"|(tokenizer|vocab|merges|chat_template)\w*\.(json|txt|jinja)|.*\.(model|spm|tiktoken)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +34,22 @@ class Export:
     later: Path
     encoder: Path | None
     folder: Path  # of the configuration and the tokenizer
-    settings: Mapping[str, Any]  # the keys of all its configuration files
+    compiled: CompiledFolder | None = None  # that holds all these
+
+    @classmethod
+    def of_file(cls, file: Path) -> "Export":
+        """With no other model files than this one."""
+        return cls(file, file, None, _folder_of(file))
+
+    @functools.cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """The keys of all its configuration files."""
+        config, generation, builder = (
+            _read(self.folder / f"{name}config.json") for name in ("", "generation_", "genai_")
+        )
+        model = builder.get("model", {})
+        layers = (config.get("text_config"), config, generation, model, model.get("decoder"))
+        return {key: value for layer in layers for key, value in (layer or {}).items() if value is not None}
 
     def tokens(self, key: str) -> tuple[int, ...]:
         """A setting that holds no token, one, or several."""
@@ -39,30 +63,46 @@ class Export:
     def context_length(self) -> int | None:
         return next((size for key in _CONTEXT_KEYS for size in self.tokens(key)), None)
 
-    @property
-    def forced_tokens(self) -> dict[int, int]:
-        """What a decoder must say at each place after its start token, such as Whisper's task."""
-        pairs = self.settings.get("forced_decoder_ids") or ()
-        forced = {place: token for place, token in pairs if token is not None}
-        forced |= dict.fromkeys([1], *first) if (first := self.tokens("forced_bos_token_id")[:1]) else {}
-        for token in self.tokens("no_timestamps_token_id"):
-            forced |= {} if token in forced.values() else {max(forced, default=0) + 1: token}
-        return forced
+    def added_tokens(self) -> dict[str, int]:
+        """The tokenizer's special tokens, by their text."""
+        listed = _read(self.folder / "tokenizer.json").get("added_tokens", ())
+        numbered = _read(self.folder / "tokenizer_config.json").get("added_tokens_decoder", {})
+        return (
+            _read(self.folder / "added_tokens.json")
+            | {token["content"]: int(number) for number, token in numbered.items()}
+            | {token["content"]: token["id"] for token in listed}
+        )
+
+    def copy_into(self, path: Path) -> CompiledFolder:
+        """Make the empty folder `path` a compiled folder with all these files, and no stages yet."""
+        for file in {self.first, self.encoder or self.later} - {self.later}:
+            CompiledFolder.create(path, file)
+        folder = CompiledFolder.create(path, self.later)
+        for file in self.folder.iterdir():
+            if _COMPANION.fullmatch(file.name) and file.is_file():
+                shutil.copyfile(file, folder.model.with_name(file.name))
+        return folder
 
 
-def find_export(source: str | os.PathLike[str]) -> Export:
-    """From a folder, one of its .onnx files, or hf://owner/repo[@revision][/folder or file]."""
-    is_remote = isinstance(source, str) and source.lower().startswith("hf://")
-    path = _downloaded(os.fspath(source)) if is_remote else Path(source).expanduser()
-    if not path.exists():
-        raise ModelError(f"cannot read '{os.fspath(source)}': there is no such file or folder")
+def find_export(source: ExportSource) -> Export:
+    """From a folder, one of its .onnx files, a compiled folder, or hf://owner/repo[@revision][/folder or file]."""
+    if (compiled := CompiledFolder.find(source)) is not None:
+        return dataclasses.replace(find_export(compiled.model), compiled=compiled)
+    assert not isinstance(source, CompiledFolder)
+    label, remote = os.fspath(source), HubPath.parse(source)
+    if remote is not None:
+        return _downloaded(remote, label)
+    if not (path := Path(source).expanduser()).exists():
+        raise ModelError(f"cannot read '{label}': there is no such file or folder")
     root = path if path.is_dir() else path.parent
     names = {file.relative_to(root).as_posix() for pattern in ("*.onnx", "onnx/*.onnx") for file in root.glob(pattern)}
-    first, later, encoder = _chosen(names, None if path.is_dir() else path.name, os.fspath(source))
-    folder = (root / later).parent
-    if folder.name == "onnx" and not any(folder.glob("*config.json")):
-        folder = folder.parent
-    return Export(root / first, root / later, root / encoder if encoder else None, folder, _settings(folder))
+    first, later, encoder = _chosen(names, None if path.is_dir() else path.name, label)
+    return Export(root / first, root / later, root / encoder if encoder else None, _folder_of(root / later))
+
+
+def _folder_of(model: Path) -> Path:
+    folder = model.parent
+    return folder.parent if folder.name == "onnx" and not any(folder.glob("*config.json")) else folder
 
 
 def _chosen(names: Collection[str], given: str | None, source: str) -> tuple[str, str, str | None]:
@@ -87,38 +127,25 @@ def _chosen(names: Collection[str], given: str | None, source: str) -> tuple[str
     return given, given, encoder
 
 
-def _downloaded(source: str) -> Path:
-    if not (parts := re.fullmatch(r"([^/]+/[^/@]+)(?:@([^/]+))?(?:/(.*?))?/?", source[5:].strip())):
-        raise InputError(
-            f"a model on the Hub is written hf://owner/repo, with any folder or file after it; got '{source}'"
-        )
-    try:
-        import huggingface_hub as hub
-    except ImportError:
-        raise UnsupportedError(
-            'hf:// needs huggingface_hub: run `pip install ".[hub]"` in the jaxops checkout'
-        ) from None
-    repository, revision, inside = parts[1], parts[2], PurePosixPath(parts[3] or "")
-    root, given = (inside.parent, inside.name) if inside.suffix == ".onnx" else (inside, None)
-    try:
-        files = map(PurePosixPath, hub.list_repo_files(repository, revision=revision))
-        names = {str(file.relative_to(root)) for file in files if file.suffix == ".onnx" and file.is_relative_to(root)}
-        # External data is named after its model, as in model.onnx_data.
-        wanted = [glob.escape(str(root / name)) + "*" for name in _chosen(names, given, source) if name]
-        return Path(
-            hub.snapshot_download(repository, revision=revision, allow_patterns=[*wanted, *_SMALL_FILES]), inside
-        )
-    except ModelError:
-        raise
-    except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
-        raise InputError(f"cannot download {repository}: {' '.join(str(error).split())[:300]}") from None
+def _downloaded(remote: HubPath, label: str) -> Export:
+    files = remote.listing()
+    is_file = remote.path in files or remote.path.suffix == ".onnx"
+    root, given = (remote.path.parent, remote.path.name) if is_file else (remote.path, None)
+    names = {str(file.relative_to(root)) for file in files if file.suffix == ".onnx" and file.is_relative_to(root)}
+    first, later, encoder = chosen = _chosen(names, given, label)
+    paths = {name: download_model(remote.at(root / name)) for name in {*chosen} if name}
+    download_companions(remote.at(root / later), files)
+    return Export(paths[first], paths[later], paths[encoder] if encoder else None, _folder_of(paths[later]))
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    config, generation, builder = (_read(folder / f"{name}config.json") for name in ("", "generation_", "genai_"))
-    model = builder.get("model", {})
-    layers = (config.get("text_config"), config, generation, model, model.get("decoder"))
-    return {key: value for layer in layers for key, value in (layer or {}).items() if value is not None}
+def download_companions(model: HubPath, files: Collection[PurePosixPath]) -> None:
+    """Fetch the configuration and the tokenizer of `model`, from among its repository's `files`."""
+    folder = model.path.parent
+    for file in files:
+        if file.parent in (folder, folder.parent if folder.name == "onnx" else folder) and _COMPANION.fullmatch(
+            file.name
+        ):
+            model.at(file).download()
 
 
 def _read(path: Path) -> dict[str, Any]:

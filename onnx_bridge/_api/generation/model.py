@@ -1,9 +1,8 @@
 """`LanguageModel`: the loop that turns prompts into new tokens."""
 
-import itertools
+import dataclasses
 import numbers
 import os
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,10 @@ from numpy.typing import ArrayLike
 from onnx_bridge._api.generation.decoder import Cache, Decoder
 from onnx_bridge._api.generation.encoder import Encoder
 from onnx_bridge._api.generation.export import find_export
+from onnx_bridge._api.generation.reuse import Prefixes
+from onnx_bridge._api.generation.rules import Rules
 from onnx_bridge._api.generation.sampling import Sampler
+from onnx_bridge._api.generation.whisper import Whisper
 from onnx_bridge._graph.errors import InputError, ModelError
 from onnx_bridge._graph.types import HostArray
 
@@ -27,8 +29,11 @@ class LanguageModel:
     Several threads may use one.
 
     Args:
-        source: the export's folder, its decoder's .onnx file, or hf://owner/repo with any folder or file after it.
+        source: the export's folder, its decoder's .onnx file, a folder that `jaxops compile` has made of either,
+            or hf://owner/repo with any folder or file after it.
         context_length: the most tokens that a sequence may have. By default, the configuration's.
+        reuse_prefix: whether a prompt may start from the last sequence's cache. Without it, the model keeps nothing
+            of a call.
         options: the keywords of `InferenceSession`.
 
     Attributes:
@@ -37,7 +42,14 @@ class LanguageModel:
         end_tokens: the tokens that end a sequence, from the configuration.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, context_length: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        context_length: int | None = None,
+        reuse_prefix: bool = True,
+        **options: Any,
+    ) -> None:
         self._export = export = find_export(source)
         self.folder = export.folder
         self.context_length = (
@@ -45,8 +57,11 @@ class LanguageModel:
         )
         self.end_tokens = export.tokens("eos_token_id")
         self._decoder = Decoder(export, options)
-        self._encoder = None if export.encoder is None else Encoder(export.encoder, options)
-        self._spare: deque[Cache] = deque(maxlen=1)  # of the last sequence; whoever uses it takes it out
+        self._encoder = None if export.encoder is None else Encoder(export.encoder, export.compiled, options)
+        self._sessions = self._decoder.sessions + ([self._encoder.session] if self._encoder else [])
+        reuses = reuse_prefix and self._encoder is None and self._decoder.signature.states
+        self._prefixes = Prefixes(self._decoder) if reuses else None
+        self._usual_rules, self._whisper = Rules.configured(export), Whisper.find(export)
 
     def generate(
         self,
@@ -59,6 +74,9 @@ class LanguageModel:
         seed: int | None = None,
         end_tokens: Collection[int] | None = None,
         decoder_prompt: Sequence[int] | None = None,
+        language: str | None = None,
+        task: str | None = None,
+        timestamps: bool | None = None,
     ) -> HostArray:
         """The new tokens, as [batch, new]. A row's end token is followed by the model's padding token.
 
@@ -75,9 +93,14 @@ class LanguageModel:
             seed: makes the draws repeatable.
             end_tokens: replaces the model's own. With none, every row runs to `max_new_tokens`.
             decoder_prompt: for a model with an encoder, the tokens that its decoder starts from.
+            language: for Whisper, the speech's language, such as "fr" or "French". By default it is the
+                configuration's, or else detected.
+            task: for Whisper, "transcribe" or "translate" into English. By default the configuration's, or the first.
+            timestamps: whether Whisper puts each segment between two timestamp tokens.
         """
         prompts, sampler = self._prompts(prompt_ids), Sampler(temperature, top_k, top_p, seed)
-        steps = self._steps(prompts, _count("max_new_tokens", max_new_tokens), sampler, end_tokens, decoder_prompt)
+        rules = self._rules(decoder_prompt, language, task, timestamps)
+        steps = self._steps(prompts, _count("max_new_tokens", max_new_tokens), sampler, end_tokens, rules)
         return np.array(list(steps), np.int64).reshape(-1, len(prompts)).T.copy()
 
     def stream(
@@ -91,10 +114,14 @@ class LanguageModel:
         seed: int | None = None,
         end_tokens: Collection[int] | None = None,
         decoder_prompt: Sequence[int] | None = None,
+        language: str | None = None,
+        task: str | None = None,
+        timestamps: bool | None = None,
     ) -> Iterator[int | HostArray]:
         """As `generate`, but it yields each token as it comes: an int, or a vector if there are several prompts."""
         prompts, sampler = self._prompts(prompt_ids), Sampler(temperature, top_k, top_p, seed)
-        steps = self._steps(prompts, _count("max_new_tokens", max_new_tokens), sampler, end_tokens, decoder_prompt)
+        rules = self._rules(decoder_prompt, language, task, timestamps)
+        steps = self._steps(prompts, _count("max_new_tokens", max_new_tokens), sampler, end_tokens, rules)
         return (int(tokens[0]) if len(prompts) == 1 else tokens for tokens in steps)
 
     def _prompts(self, given: Any) -> list[HostArray]:
@@ -126,76 +153,69 @@ class LanguageModel:
             )
         return prompt.astype(np.int64)
 
+    def _rules(
+        self, decoder_prompt: Sequence[int] | None, language: str | None, task: str | None, timestamps: bool | None
+    ) -> Rules:
+        rules, whisper = self._usual_rules, self._whisper
+        if whisper is None and (language is not None or task is not None or timestamps):
+            raise InputError(f"language, task and timestamps are for Whisper, which '{self.folder}' does not hold")
+        if decoder_prompt is None:
+            return whisper.rules(rules, language, task, timestamps) if whisper else rules
+        if self._encoder is None:
+            raise InputError("decoder_prompt is for models with an encoder, and this one has none")
+        if language is not None or task is not None:
+            raise InputError("decoder_prompt replaces the tokens of language and task, so give it or them")
+        rules = dataclasses.replace(rules, start=self._checked(decoder_prompt).tolist(), forced={})
+        return whisper.with_timestamps(rules) if whisper and timestamps else rules
+
     def _steps(
-        self,
-        prompts: list[HostArray],
-        most: int,
-        sampler: Sampler,
-        end_tokens: Collection[int] | None,
-        decoder_prompt: Sequence[int] | None,
+        self, prompts: list[HostArray], most: int, sampler: Sampler, end_tokens: Collection[int] | None, rules: Rules
     ) -> Iterator[HostArray]:
         """Each step's tokens."""
-        export, sources, forced = self._export, None, {}
+        sources = None
         if self._encoder is not None:
-            forced = export.forced_tokens if decoder_prompt is None else {}
-            sources, prompts = prompts, [self._decoder_start(decoder_prompt)] * len(prompts)
-        elif decoder_prompt is not None:
-            raise InputError("decoder_prompt is for models with an encoder, and this one has none")
+            if not rules.start:
+                raise ModelError(
+                    f"the configuration in '{self.folder}' has no decoder_start_token_id; pass decoder_prompt="
+                )
+            sources, prompts = prompts, [self._checked(rules.start)] * len(prompts)
         width = max(map(len, prompts))
         if not (most := most if self.context_length is None else min(most, self.context_length - width)):
             return
         ends = self.end_tokens if end_tokens is None else tuple(np.ravel(list(end_tokens)))
-        filler = [*export.tokens("pad_token_id"), *ends, 0][0]
-        banned, banned_first = (list(export.tokens(key)) for key in ("suppress_tokens", "begin_suppress_tokens"))
+        filler = [*self._export.tokens("pad_token_id"), *ends, 0][0]
         random, ended = np.random.default_rng(sampler.seed), np.zeros(len(prompts), bool)
-        caches, logits = self._start(prompts, sources, width + min(most, _MOST_RESERVED))
-        for step in itertools.count(1):
-            logits[:, banned + banned_first * (step == max(forced, default=0) + 1)] = -np.inf
-            tokens = np.full(len(prompts), forced[step]) if step in forced else sampler.choose(logits, random)
+        caches, logits = self._start(prompts, sources, most)
+        said: list[HostArray] = []
+        while True:
+            said.append(tokens := rules.choose(logits, said, sampler, random))
             shown, ended = np.where(ended, filler, tokens), ended | np.isin(tokens, ends)
             try:
                 yield shown
             except GeneratorExit:
                 break
-            if step == most or ended.all():
+            if len(said) == most or ended.all():
                 break
             parts = zip(caches, tokens.reshape(len(caches), -1, 1), strict=True)
             logits = np.concatenate([self._decoder.extend(cache, part) for cache, part in parts])
-        if len(prompts) == 1 and sources is None:
-            self._spare.append(caches[0])
-
-    def _decoder_start(self, given: Sequence[int] | None) -> HostArray:
-        start = self._export.tokens("decoder_start_token_id") or self._export.tokens("bos_token_id")
-        if given is None and not start:
-            raise ModelError(
-                f"the configuration in '{self.folder}' has no decoder_start_token_id; pass decoder_prompt="
-            )
-        return self._checked(start if given is None else given)
+        if len(prompts) == 1 and self._prefixes is not None:
+            self._prefixes.keep(caches[0])
 
     def _start(
-        self, prompts: list[HostArray], sources: list[HostArray] | None, room: int
+        self, prompts: list[HostArray], sources: list[HostArray] | None, new: int
     ) -> tuple[list[Cache], HostArray]:
         """One cache for all the prompts, or one for each if the model cannot take them together; and their logits."""
         decoder, encoder = self._decoder, self._encoder
-        if len(prompts) == 1 and sources is None and (cache := self._resumed(prompts[0])) is not None:
-            return [cache], decoder.extend(cache, prompts[0][None, cache.tokens.shape[1] :], room)
-        together = decoder.can_batch(prompts) and (encoder is None or sources is None or encoder.can_batch(sources))
+        room = max(map(len, prompts)) + min(new, _MOST_RESERVED)
+        if len(prompts) == 1 and self._prefixes is not None:
+            cache, logits = self._prefixes.start(prompts[0], room)
+            return [cache], logits
+        together = decoder.can_batch(prompts, new) and (not encoder or not sources or encoder.can_batch(sources))
         started = [
             decoder.start(prompts[rows], encoder.encode(sources[rows]) if encoder and sources else {}, room)
             for rows in ([slice(None)] if together else [slice(at, at + 1) for at in range(len(prompts))])
         ]
         return [cache for cache, _ in started], np.concatenate([logits for _, logits in started])
-
-    def _resumed(self, prompt: HostArray) -> Cache | None:
-        """The last sequence's cache, holding as much of the start of `prompt` as it can, short of all of it."""
-        try:
-            cache = self._spare.pop()
-        except IndexError:
-            return None
-        seen = cache.tokens[0, : len(prompt) - 1]
-        common = int(np.argmin(np.append(seen == prompt[: len(seen)], False)))
-        is_useful = common > 0 or self._decoder.signature.has_buffers  # a buffer saves allocating another
-        return cache if is_useful and self._decoder.rewind(cache, common) else None
 
 
 def _count(name: str, value: int) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnx_bridge._api.generation.switches import switch_lengths
 from onnx_bridge._graph.errors import UnsupportedError
-from onnx_bridge._graph.types import numpy_dtype
+from onnx_bridge._graph.types import ValueType, numpy_dtype
 
 # The names under which exporters take what changes with each token.
 _ROLES = {
@@ -64,6 +65,52 @@ def is_of_the_encoder(key: str) -> bool:
     return bool(_OF_THE_ENCODER.search(key))
 
 
+def takes_tokens(inputs: Mapping[str, ValueType]) -> bool:
+    return any(name in inputs for name in _ROLES["tokens"])
+
+
+def takes_a_cache(inputs: Mapping[str, ValueType]) -> bool:
+    return any(state_key(name) is not None and len(each.shape or ()) >= 3 for name, each in inputs.items())
+
+
+def configured_sizes(graph: onnx.GraphProto, settings: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes of the caches' dimensions that the file names but does not fix, though only one size fits."""
+    readers, sizes = _readers(graph), {}
+    for given in (Input.declared(each) for each in graph.input if state_key(each.name) is not None):
+        pairs = zip(given.shape, _cache_shape(given, readers[given.name], settings), strict=True)
+        for axis, (declared, size) in enumerate(pairs):
+            if isinstance(declared, str) and isinstance(size, int):
+                sizes[declared or f"{given.name}[{axis}]"] = size
+    return sizes
+
+
+def _readers(graph: onnx.GraphProto) -> Mapping[str, list[onnx.NodeProto]]:
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
+    return readers
+
+
+def _cache_shape(given: Input, readers: list[onnx.NodeProto], settings: Mapping[str, Any]) -> list[int | str]:
+    shape = list(given.shape)
+    attention = next((node for node in readers if node.op_type == "GroupQueryAttention"), None)
+    options = {each.name: each.i for each in attention.attribute} if attention else {}
+    is_open = [isinstance(size, str) for size in shape]
+    # If no other axis is open, the last is the length, as in a cache of transposed keys.
+    if len(shape) >= 4 and is_open[-1] and (attention or any(is_open[1:-1])) and (size := _head_size(settings)):
+        shape[-1] = size // 2 if options.get("kv_cache_bit_width") == 4 else size
+    if options.get("sliding_window_cache"):
+        window = options["local_window_size"]
+        shape[2] = window + max(window // 8, 1)  # the slack spares it a move of every row for each token
+    return shape
+
+
+def _head_size(settings: Mapping[str, Any]) -> int | None:
+    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    return settings.get("head_size") or settings.get("head_dim") or (width and heads and width // heads)
+
+
 class Signature:
     """The inputs and outputs of one decoder file.
 
@@ -73,6 +120,8 @@ class Signature:
         others: the inputs that an encoder must provide.
         has_buffers: whether the caches are buffers of any length that is enough, which each call writes into.
         takes_long_masks: whether the mask may go on, with zeros, to the end of those buffers.
+        switches: the lengths beyond which the model computes every token in another way, so its cache is stale.
+        sizes: see `configured_sizes`.
     """
 
     def __init__(self, graph: onnx.GraphProto, settings: Mapping[str, Any], label: str) -> None:
@@ -95,34 +144,23 @@ class Signature:
             pasts, self.presents = inputs, dict(zip(inputs, outputs, strict=True))
         self.others = [each for each in inputs.values() if each not in pasts.values()]
 
-        readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in node.input:
-                readers[name].append(node)
+        readers, self.sizes = _readers(graph), configured_sizes(graph, settings)
         self.states = {key: self._state(each, readers[each.name], settings) for key, each in pasts.items()}
         caches = [readers[each.name] for each in self.states.values() if each.length_axis is not None]
         attending = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
         self.has_buffers = bool(attending) and all(
             [node.op_type for node in each] == [attending[0].op_type] for each in caches
         )
-        # An If compares the mask's length with a limit, to choose a rotary table; a bias is as long as the mask.
+        self.switches = switch_lengths(graph, named["mask"], named["positions"], settings) if self.states else ()
+        # An If may ask for the mask's length, and a bias is as long as the mask.
         self.takes_long_masks = self.has_buffers and not (
-            any(node.op_type == "If" for node in graph.node) or any(any(node.input[10:11]) for node in attending)
+            self.switches
+            or any(node.op_type == "If" for node in graph.node)
+            or any(any(node.input[10:11]) for node in attending)
         )
 
     def _state(self, given: Input, readers: list[onnx.NodeProto], settings: Mapping[str, Any]) -> State:
-        shape = list(given.shape)
-        attention = next((node for node in readers if node.op_type == "GroupQueryAttention"), None)
-        options = {each.name: each.i for each in attention.attribute} if attention else {}
-        if (
-            len(shape) >= 4
-            and isinstance(shape[-1], str)
-            and (size := settings.get("head_size") or settings.get("head_dim"))
-        ):
-            shape[-1] = size // 2 if options.get("kv_cache_bit_width") == 4 else size
-        if options.get("sliding_window_cache"):
-            window = options["local_window_size"]
-            shape[2] = window + max(window // 8, 1)  # the slack spares it a move of every row for each token
+        shape = _cache_shape(given, readers, settings)
         unknown = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
         batch_axis = next((axis for axis in unknown if "batch" in str(shape[axis])), 0)
         if len(lengths := [axis for axis in unknown if axis != batch_axis]) > 1 or not shape:

@@ -1,0 +1,35 @@
+"""The sessions of an export's files, with their stages in a compiled folder if there is one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnx_bridge._api.session import InferenceSession
+from onnx_bridge._api.stores import CompiledFolder
+from onnx_bridge._compile.environment import Environment
+from onnx_bridge._loading.files import ModelSource
+
+GENERATION = "generation"  # in a compiled folder, with a folder of stages for each file
+
+
+class FileSession(InferenceSession):
+    """A session of `model`, which is the export's `file` or a changed form of it."""
+
+    def __init__(
+        self, model: ModelSource, file: Path, compiled: CompiledFolder | None, options: Mapping[str, Any]
+    ) -> None:
+        self._stages = None
+        if compiled is not None:
+            place = compiled.path / GENERATION / file.name
+            self._stages = CompiledFolder(place, file.name) if compiled.made_for is None else CompiledFolder.find(place)
+        super().__init__(model, **options)
+
+    def _start(self, environment: Environment) -> None:
+        self._folder = self._stages
+        super()._start(environment)
+
+    def seal(self) -> None:
+        """Record what the stages were made for, once they are all compiled."""
+        assert self._stages is not None and self._environment.store is not None
+        self._stages.path.mkdir(parents=True, exist_ok=True)
+        self._stages.seal(self._environment.store.made_for)
