@@ -13,7 +13,7 @@ from jaxops._core import rules
 from jaxops._core.dispatch import Arguments, call_rule, open_parts
 from jaxops._core.jit import operator
 from jaxops._core.mixing import require_no_mixing
-from jaxops._core.padded import Padded, Tensor, TensorLike
+from jaxops._core.padded import Padded, Tensor, TensorLike, implements
 from jaxops._core.padding import align, as_tensor, holds, is_padded, padded, raw, valid
 from jaxops._core.size import Dim, Size, select
 from jaxops._core.size_trace import active_trace, skips_padding
@@ -27,6 +27,7 @@ Index: TypeAlias = Dim | tuple[Dim, Dim, int] | None  # one element, a slice's b
 def elementwise(function: Callable[..., Array], *arrays: TensorLike) -> Tensor: ...
 @overload
 def elementwise(function: Callable[..., tuple[Array, ...]], *arrays: TensorLike) -> tuple[Tensor, ...]: ...
+@implements("map")
 def elementwise(function: Callable[..., object], *arrays: TensorLike) -> object:
     """Apply an elementwise JAX function to arrays that broadcast together, of which any may be `Padded`.
 
@@ -71,12 +72,14 @@ def _like_first(x: TensorLike) -> TensorLike:
     return padded(jnp.where(valid(x), x.data, first), x.shape)
 
 
+@implements("arithmetic")
 @operator("function", padding=rules.aware)
 def combined(arrays: tuple[TensorLike, ...], *, function: Callable[..., Array]) -> Tensor:
     """`elementwise` for a function of our own, which stays the same from call to call."""
     return rules.elementwise(function, *map(_like_first, arrays))
 
 
+@implements("indexing")
 def indexed(x: Padded, key: object) -> Tensor:
     entries = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, each in enumerate(entries) if each is ...] or [len(entries)]

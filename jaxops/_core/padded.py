@@ -5,8 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from types import ModuleType
-from typing import ClassVar, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +18,33 @@ from jaxops._core.axes import normalize_axis
 from jaxops._core.size import Dim, Size, resolved
 
 _Leaves: TypeAlias = tuple[Array, list[Array], Array | bool]  # the data, the run-time sizes and the overflow
+_Method: TypeAlias = Literal["arithmetic", "indexing", "map", "matmul"]
+F = TypeVar("F", bound=Callable[..., Any])
+_OPERATORS: dict[_Method, Callable[..., Any]] = {}
 
 
-def _methods() -> ModuleType:
-    from jaxops._core import methods  # it is written with the rules, which need this class
+def implements(method: _Method) -> Callable[[F], F]:
+    """Declare the operator behind one kind of `Padded`'s methods.
 
-    return methods
+    Operators build `Padded` arrays, so they import this module, and it cannot import them.
+    """
+
+    def declare(function: F) -> F:
+        _OPERATORS[method] = function
+        return function
+
+    return declare
 
 
 def _unary(function: Callable[[Array], Array]) -> Callable[["Padded"], "Padded"]:
-    return lambda x: _methods().combined((x,), function=function)
+    return lambda x: _OPERATORS["arithmetic"]((x,), function=function)
 
 
 def _binary(function: Callable[[Array, Array], Array], *, swap: bool = False) -> Callable[["Padded", object], "Padded"]:
     def method(x: "Padded", other: object) -> "Padded":
         if not isinstance(other, (Padded, Array, np.ndarray, np.generic, int, float, complex, Size)):
             return NotImplemented
-        return _methods().combined((other, x) if swap else (x, other), function=function)
+        return _OPERATORS["arithmetic"]((other, x) if swap else (x, other), function=function)
 
     return method
 
@@ -137,10 +146,10 @@ class Padded:
 
     def map(self, function: Callable[[Array], Array]) -> "Padded":
         """Apply an elementwise JAX function, such as `jnp.exp`. One that mixes padded rows is a `ValueError`."""
-        return _methods().elementwise(function, self)
+        return _OPERATORS["map"](function, self)
 
     def __getitem__(self, key: object) -> "Tensor":
-        return _methods().indexed(self, key)
+        return _OPERATORS["indexing"](self, key)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("NumPy and jax.numpy do not take a Padded: use an operator of jaxops, .map() or .trim()")
@@ -175,8 +184,12 @@ class Padded:
         # JAX multiplies for a whole exponent that it can see, which is exact and suits negative numbers.
         return _unary(_to_the(exponent))(self) if isinstance(exponent, int) else _binary(jnp.power)(self, exponent)
 
-    __matmul__: ClassVar[Callable[..., "Tensor"]]  # the module of `matmul` sets these two
-    __rmatmul__: ClassVar[Callable[..., "Tensor"]]
+    def __matmul__(self, other: "TensorLike") -> "Tensor":
+        return _OPERATORS["matmul"](self, other)
+
+    def __rmatmul__(self, other: "TensorLike") -> "Tensor":
+        return _OPERATORS["matmul"](other, self)
+
     __hash__ = object.__hash__
     __iter__ = None  # or Python would index it without end
     __array_ufunc__ = None  # NumPy then leaves `array + padded` to this class

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.jit import operator
-from jaxops._core.padded import Padded, Tensor, TensorLike
+from jaxops._core.padded import Tensor, TensorLike, implements
 from jaxops._core.padding import align, as_tensor, fill, match, padded
 from jaxops._kernels.kinds import MATMUL
 from jaxops._kernels.precision import accumulator, contraction_operands
@@ -33,6 +33,7 @@ def _matmul_rule(plain: Callable[..., Array], a: TensorLike, b: TensorLike) -> T
     return padded(product, (*batch, *left.shape[-2:-1], *right.shape[inner + 1 :]))
 
 
+@implements("matmul")
 @operator(padding=_matmul_rule)
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """`jnp.matmul`, but in true float32 on every device unless `use_precision` says otherwise.
@@ -51,7 +52,3 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     kernel = MATMUL.choose(problem)
     y = kernel.apply(left, kernel.prepare(right, problem=problem), (), None, problem)
     return y.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
-
-
-Padded.__matmul__ = matmul
-Padded.__rmatmul__ = lambda b, a: matmul(a, b)
