@@ -15,7 +15,6 @@ _FEW_SLICES = 2**9  # XLA moves more of them faster than we do, which repays the
 _WORTH_READING = 2**8  # elements in so few slices
 _MANY_INDICES = 2**8  # XLA runs a program on the caller's thread only if it counts under 1,000 operations in it
 _WORTH_WRITING = 32  # elements; XLA's scatter, which also lists a mask's positions, is slow to compile
-_WRAPS = True  # whether negative indices count from the end; a benchmark turns it off, to time that step
 _TYPES = (np.bool_, np.uint8, np.int8, np.float16, jnp.bfloat16, np.float32, np.int32, np.uint32, np.int64)
 Definition = Callable[[Array, Array], Array]
 
@@ -33,7 +32,7 @@ def suits(data: Array, indices: Array, result_shape: tuple[int, ...]) -> bool:
 def _gather(kernel: str, data: Array, indices: Array, stored: tuple[int, ...]) -> Array:
     fill = np.array(math.nan if jnp.issubdtype(data.dtype, jnp.inexact) else 0, data.dtype)
     operands = {"data": data, "indices": indices, "fill": jnp.asarray(fill)}
-    return ffi(kernel, ShapeDtypeStruct(stored, data.dtype), operands, wraps=_WRAPS)
+    return ffi(kernel, ShapeDtypeStruct(stored, data.dtype), operands)
 
 
 def gather_slices(data: Array, indices: Array, axes: range, shape: tuple[int, ...], definition: Definition) -> Array:
@@ -78,7 +77,7 @@ def sum_picks(
             "indices": indices.reshape(len(data), -1),
             "weights": weights,
         }
-        return ffi("sum_picks", result, operands, None, wraps=_WRAPS, **options)
+        return ffi("sum_picks", result, operands, None, **options)
 
     return call(native, definition, result, data, indices, weights)
 

@@ -7,14 +7,10 @@ namespace {
 
 constexpr int64_t kAny = Array::kAny;
 
-// Calls `work` with the indices as their own type, and with whether negative ones count from the end.
+// Calls `work` with the indices as their own type.
 template <class Work>
-void with_indices(const Call& call, const Array& indices, const Work& work) {
-  const auto typed = [&](auto wraps) {
-    indices.typed({kS32, kS64}).type == kS32 ? work(indices.as<const int32_t>(), wraps)
-                                             : work(indices.as<const int64_t>(), wraps);
-  };
-  call.integer("wraps") ? typed(std::true_type{}) : typed(std::false_type{});
+void with_indices(const Array& indices, const Work& work) {
+  indices.typed({kS32, kS64}).type == kS32 ? work(indices.as<const int32_t>()) : work(indices.as<const int64_t>());
 }
 
 // It is less than `size` only if the index is in range. It has no branch, since signs may be mixed at random.
@@ -52,18 +48,18 @@ int64_t pick_batches(const Item* from, int64_t size, const Index* indices, int64
 
 // One element from each of `count` columns of a matrix, or all from its one column.
 // Most indices are not negative, so a run counts from the end only once it has met one that is.
-template <bool Wraps, class Item, class Index>
+template <class Item, class Index>
 void pick_run(const Item* from, int64_t size, int64_t inner, const Index* indices, int64_t count, Item fill, Item* to) {
   constexpr int64_t kAhead = 64;
   int64_t done = inner == 1 ? pick_batches<false>(from, size, indices, count, to) : 0;
-  if (Wraps && inner == 1) done += pick_batches<true>(from, size, indices + done, count - done, to + done);
+  if (inner == 1) done += pick_batches<true>(from, size, indices + done, count - done, to + done);
   const auto each = [&](const auto& pick) __attribute__((always_inline)) {
     int64_t at = done;
     for (; at < count && uint64_t(int64_t(indices[at])) < uint64_t(size); ++at)
       to[at] = pick(at, indices[at], std::false_type{});
     for (; at < count; ++at) {
-      const uint64_t row = position<Wraps>(indices[at], size);
-      to[at] = row < uint64_t(size) ? pick(at, int64_t(row), std::bool_constant<Wraps>{}) : fill;
+      const uint64_t row = position<true>(indices[at], size);
+      to[at] = row < uint64_t(size) ? pick(at, int64_t(row), std::true_type{}) : fill;
     }
   };
   if (inner == 1) return each([=](int64_t, int64_t row, auto) { return from[row]; });
@@ -80,7 +76,7 @@ void pick_elements(const Call& call, const Array& data, const Array& indices) {
   const Item *const items = data.as<const Item>(),
                     fill = *call.operand("fill").typed({data.type}).shaped({}).as<Item>();
   Item* const result = call.result().typed({data.type}).shaped({data[0], count, inner}).as<Item>();
-  with_indices(call, indices, [&](auto* given, auto wraps) {
+  with_indices(indices, [&](auto* given) {
     share_range(call, indices.size(), 3, [=](int64_t first, int64_t last) {
       for (int64_t end; first < last; first = end) {
         // A run stays within one matrix of the data, and within one row of the indices unless those are single.
@@ -90,7 +86,7 @@ void pick_elements(const Call& call, const Array& data, const Array& indices) {
         if (inner == 1 && size <= count) {  // the whole of the next row will be needed, in no order
           for (int64_t at = 0; at < size * int64_t(sizeof(Item)); at += kLine) prefetch(from + size, at);
         }
-        pick_run<wraps>(from, size, inner, given + first, end - first, fill, result + first);
+        pick_run(from, size, inner, given + first, end - first, fill, result + first);
       }
     });
   });
@@ -140,13 +136,13 @@ void sum_picks(const Call& call) {
   const float *const items = data.floats(), *const weights = call.optional("weights").shaped({size}).floats();
   const auto ignored = call.integers("ignored");
   const Scratch<double> sums(2 * pieces);
-  with_indices(call, indices, [&](auto* given, auto wraps) {
+  with_indices(indices, [&](auto* given) {
     share_range(call, pieces, 4. * double(std::min(inner, kPiece)), [&](int64_t first, int64_t last) {
       const Scratch<float> picked(kPiece);
       for (int64_t piece = first; piece < last; ++piece) {
         const int64_t outer = piece / across, start = piece % across * kPiece, count = std::min(kPiece, inner - start);
         auto* const own = given + outer * inner + start;
-        pick_run<wraps>(items + outer * size * inner + start, size, inner, own, count, kNaN, &picked[0]);
+        pick_run(items + outer * size * inner + start, size, inner, own, count, kNaN, &picked[0]);
         double total = 0, weight_total = 0;
         int64_t at = 0;
         if (!weights && ignored.empty()) {
@@ -156,7 +152,7 @@ void sum_picks(const Call& call) {
         }
         for (; at < count; ++at) {
           if (!ignored.empty() && own[at] == ignored[0]) continue;
-          const uint64_t row = position<wraps>(own[at], size);
+          const uint64_t row = position<true>(own[at], size);
           const float weight = !weights ? 1 : row < uint64_t(size) ? weights[row] : kNaN;
           total += weight * picked[at], weight_total += weight;
         }
@@ -182,7 +178,7 @@ void gather_slices(const Call& call) {
   const int64_t item = data.item_bytes(), bytes = data.shape.back() * item;
   const char* const fill = call.operand("fill").typed({data.type}).shaped({}).bytes;
   char* const result = call.result().typed({data.type}).shaped({data[0], count, data.shape.back()}).bytes;
-  with_indices(call, indices, [&](auto* given, auto wraps) {
+  with_indices(indices, [&](auto* given) {
     share_range(call, data[0] * count, 12 + double(bytes) / 8, [&, bytes](int64_t first, int64_t last) {
       for (bool is_plain = true; first < last; first += kBatch) {
         const char* sources[kBatch];
@@ -202,7 +198,7 @@ void gather_slices(const Call& call) {
           }
           return all_inside;
         };
-        if (!(is_plain = is_plain && find(std::false_type{}))) find(wraps);  // as in pick_run
+        if (!(is_plain = is_plain && find(std::false_type{}))) find(std::true_type{});  // as in pick_run
         copy_slices(sources, batch, bytes, {fill, size_t(item)}, result + first * bytes);
       }
     });
@@ -213,7 +209,7 @@ void gather_slices(const Call& call) {
 void index_range(const Call& call) {
   const Array indices = call.operand("indices");
   std::atomic<int64_t> least{std::numeric_limits<int64_t>::max()}, most{std::numeric_limits<int64_t>::min()};
-  with_indices(call, indices, [&]<class Index>(const Index* given, auto) {
+  with_indices(indices, [&]<class Index>(const Index* given) {
     share_range(call, indices.size(), 0.5, [&](int64_t first, int64_t last) {
       typedef Index Indices __attribute__((vector_size(kVectorBytes)));
       constexpr int64_t kCount = kVectorBytes / sizeof(Index);
