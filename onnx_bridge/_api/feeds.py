@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.extend import Plain
-from onnx_bridge._compile.interrupts import is_from_handler
 from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray, ValueType
 
 
@@ -102,8 +102,7 @@ def _as_array(name: str, declared: ValueType, value: object) -> Plain:
             return array
         converted = array.astype(declared.dtype)
     except (ValueError, TypeError, OverflowError) as error:
-        if is_from_handler(error):
-            raise
+        reraise_if_from_handler(error)
         raise InputError(f"input '{name}' expects {declared}, and cannot be made from this value: {error}") from None
     return converted if jnp.issubdtype(declared.dtype, jnp.inexact) or (converted == array).all() else array
 

@@ -5,11 +5,8 @@ and be dropped in JAX's callback for the garbage collector. So the main thread o
 """
 
 import contextvars
-import itertools
-import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -65,17 +62,6 @@ def has_x64() -> bool:
 def stop_if_abandoned(*_: object) -> None:
     if (left := _caller_left.get(None)) is not None and left.is_set():
         raise Cancelled
-
-
-def is_from_handler(error: BaseException) -> bool:
-    """Whether a signal's handler raised `error`, so that it says nothing about the code that it interrupted."""
-    installed = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    for outer, inner in itertools.pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
-        # A handler may have removed itself, or be a callable object. Python passes it the interrupted frame.
-        given = (each for value in inner.f_locals.values() for each in (value if type(value) is tuple else [value]))
-        if inner.f_code in installed or any(each is outer for each in given):
-            return True
-    return False
 
 
 class LoopCaller:

@@ -1,5 +1,6 @@
 """Where a session's arrays live: on one device, or across a mesh."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from onnx_bridge._compile import forks
+from onnx_bridge._compile.interrupts import call_interruptibly
 from onnx_bridge._graph.errors import InputError, UnsupportedError
 from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.types import HostArray
 
 _INSTALL = {"gpu": 'pip install ".[cuda]"', "tpu": 'pip install ".[tpu]"'}
@@ -20,6 +23,7 @@ def find_device(device: jax.Device | str | None = None) -> jax.Device:
     """A JAX device from itself, or from a name such as "cpu" or "gpu:1". None gives JAX's default."""
     forks.note_start()
     if device is None:
+        _start_jax()
         device = jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
     if isinstance(device, jax.Device):
         return device
@@ -41,9 +45,17 @@ def find_device(device: jax.Device | str | None = None) -> jax.Device:
 def devices_of(platform: str) -> Sequence[jax.Device]:
     forks.note_start()
     try:
+        _start_jax()
         return jax.local_devices(backend=platform)
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_if_from_handler(error)
         return []
+
+
+@functools.cache
+def _start_jax() -> None:
+    """An interrupt would leave JAX with only some of its back ends, for good."""
+    call_interruptibly(jax.local_devices)
 
 
 class Placement:

@@ -14,6 +14,7 @@ from onnx_bridge._graph import limits
 from onnx_bridge._graph.errors import BridgeError, ModelError, UnsupportedError
 from onnx_bridge._graph.nodes import Attribute, Builder, Graph, Model, Node, Origin
 from onnx_bridge._graph.registry import INTERNAL_DOMAIN, NEWEST_OPSET, Operator, find_operator, qualified
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, ValueType
 from onnx_bridge._loading.attributes import check_adapter, check_schema, decode_attribute, find_schema
@@ -84,6 +85,7 @@ class Converter:
         except BridgeError:
             raise
         except Exception as error:  # a damaged file can trip a decoder or a rewrite in any way
+            reraise_if_from_handler(error)
             raise ModelError(f"{place}: {error}") from error
 
     def _define(self, name: str, scope: _Scope) -> str:

@@ -1,6 +1,5 @@
 """Reading a model's file, and saying what it is when it is not one."""
 
-import contextlib
 import dataclasses
 import os
 import warnings
@@ -11,6 +10,7 @@ from typing import TypeAlias
 import onnx
 
 from onnx_bridge._graph.errors import InputError, ModelError
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._loading.hub import HubPath
 from onnx_bridge._loading.skim import skim
@@ -64,13 +64,16 @@ def _read(path: Path, label: str, weights_apart: bool) -> ModelFile:
         raise ModelError(f"{label} is a folder, not a model file" + (f"; it holds {inside}" if inside else ""))
     form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
     if weights_apart and form == "protobuf" and os.path.isfile(path):
-        # Whatever is wrong with the file, reading it whole says so.
-        with contextlib.suppress(Exception), path.open("rb") as file:
-            proto, weights = skim(file)
+        try:
+            with path.open("rb") as file:
+                proto, weights = skim(file)
             return _checked(ModelFile(proto, label, path.absolute(), weights), b"")
+        except Exception as error:  # whatever is wrong with the file, reading it whole says so
+            reraise_if_from_handler(error)
     try:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
+        reraise_if_from_handler(error)
         raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', None) or error}") from None
     return _parse(data, form, label, path.absolute())
 
@@ -81,6 +84,7 @@ def _parse(data: bytes, form: str, label: str, path: Path | None) -> ModelFile:
             content = data if form == "protobuf" else data.decode("utf-8-sig")
             proto = onnx.load_model_from_string(content, form)
     except Exception as error:  # each of the four parsers has exceptions of its own
+        reraise_if_from_handler(error)
         detail = "it is truncated, damaged or another kind of file" if form == "protobuf" else str(error)[:300]
         raise ModelError(f"{label} is not an ONNX model: {_recognise(data) or detail}") from None
     if not data:

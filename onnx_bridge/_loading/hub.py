@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TypedDict
 
 from onnx_bridge._graph.errors import InputError, UnsupportedError
+from onnx_bridge._graph.signals import reraise_if_from_handler
 
 _SCHEME = re.compile(r"\s*hf:/+", re.IGNORECASE)  # `Path` leaves one slash of the two
 
@@ -57,6 +58,7 @@ class HubPath:
             try:
                 return list(map(PurePosixPath, hub.list_repo_files(**self.repository)))
             except Exception as error:
+                reraise_if_from_handler(error)
                 try:
                     folder = Path(hub.snapshot_download(**self.repository, local_files_only=True, allow_patterns=[]))
                 except hub.errors.LocalEntryNotFoundError:
@@ -72,6 +74,7 @@ class HubPath:
         try:
             yield
         except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
+            reraise_if_from_handler(error)
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"cannot {action} {self.repository['repo_id']}: {cause}") from None
 

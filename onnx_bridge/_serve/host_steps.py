@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxops.extend import normalize_axis
 from onnx_bridge._compile.environment import Call, Environment
-from onnx_bridge._compile.interrupts import call_interruptibly, is_from_handler, stop_if_abandoned
+from onnx_bridge._compile.interrupts import call_interruptibly, stop_if_abandoned
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._compile.planner import Facts, HostPlan, Plan, StagePlan, subgraph_facts
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Builder, Graph, Node, never_exits
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._serve.stage import Stage
@@ -71,8 +72,7 @@ class HostStep:
         except BridgeError:
             raise
         except Exception as error:
-            if is_from_handler(error):
-                raise
+            reraise_if_from_handler(error)
             if isinstance(error, jax.errors.JaxRuntimeError) and is_out_of_memory(error):
                 raise  # from a stage that this node has waited for; the session finds the node to blame
             cause = "out of memory. " * is_out_of_memory(error)

@@ -14,6 +14,7 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.registry import Attributes
+from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import Float6Array, HostArray
 from onnx_bridge._tracing import device_types, layouts, pending, trace
@@ -57,6 +58,7 @@ def evaluate(nodes: Sequence[Node], values: Values, outputs: Collection[str] | N
         except (BridgeError, NeedsCut, ScheduleError):
             raise
         except Exception as error:
+            reraise_if_from_handler(error)
             described = ", ".join(map(describe, inputs))
             raise ExecutionError(f"{node.origin}: {error} (its inputs: {described})") from error
 

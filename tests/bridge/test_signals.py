@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_bridge import CustomOps, InferenceSession, RunOptions, register_op
+from onnx_bridge import CustomOps, InferenceSession, RunOptions, register_op, to_jax
 from onnx_bridge._api import loader
 from onnx_bridge._compile import threads
 from onnx_bridge._compile.lowering import LoweredStage
@@ -141,6 +141,17 @@ def test_an_exception_from_a_programs_handler_arrives_as_itself(handler, host, c
         session.run(None, FEED)
     stopped.set()
     assert session.run(None, FEED)[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("place", ["onnx.load_model_from_string", "onnx.defs.onnx_opset_version", "jax.numpy.negative"])
+def test_to_jax_does_not_blame_the_model_for_a_handlers_exception(place, ctrl_c, monkeypatch):
+    signal.signal(signal.SIGINT, Handler())
+    register_op("Neg", lambda x: jax.numpy.negative(x), scope=(scope := CustomOps()))
+    data = parse(NEGATE).SerializeToString()
+    monkeypatch.setattr(place, lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(TimeoutError, match="the program's own"):
+        function, params = to_jax(data, custom_ops=scope)
+        function(params, FEED)
 
 
 @pytest.mark.parametrize("starter", ["a job", "an interrupted call"])
