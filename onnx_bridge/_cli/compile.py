@@ -78,7 +78,7 @@ def compile(
         else:
             sessions = [_for_sessions(CompiledFolder.create(scratch, export.later), sizes, inputs, settings)]
         total = sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
-    say(*(session.explain() for session in sessions))
+    say(*(line for session in sessions for line in session.explain().splitlines()))
     say(f"Wrote {output} ({size(total)})")
 
 
