@@ -26,6 +26,7 @@ def command(tmp_path, monkeypatch, capsys):
     """Runs the command in a folder with model.onnx, and returns its exit status and all that it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_cli, "_keep_compilations", lambda: None)
+    monkeypatch.setattr("os._exit", sys.exit)  # an interrupted command would end the tests too
     onnx.save(classifier(), "model.onnx")
 
     def call(*words):
