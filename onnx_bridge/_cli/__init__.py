@@ -66,20 +66,20 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main() -> None:
-    _keep_compilations()
-    warnings.showwarning = _show_warning
-    earlier = set(threads.running)
+    """Run the command as a whole process, which it may end without Python's shutdown."""
     try:
-        _run_command()
+        run_command()
     except SystemExit as end:
-        if end.code == 128 + signal.SIGINT or threads.running - earlier:  # an orderly exit would wait for XLA
+        if end.code == 128 + signal.SIGINT or threads.running:  # an orderly exit would wait for XLA
             with contextlib.suppress(OSError):  # the reader of a pipe may have gone
                 sys.stdout.flush()
             os._exit(int(end.code or 0))
         raise
 
 
-def _run_command() -> None:
+def run_command() -> None:
+    _keep_compilations()
+    warnings.showwarning = _show_warning
     try:
         app()
     except (BridgeError, jaxops.ScheduleError, OSError) as error:

@@ -32,7 +32,7 @@ def command(tmp_path, monkeypatch, capsys):
     def call(*words):
         monkeypatch.setattr(sys, "argv", ["jaxops", *words])
         with pytest.raises(SystemExit) as stop:
-            _cli.main()
+            _cli.run_command()
         return stop.value.code, "".join(capsys.readouterr())
 
     yield call

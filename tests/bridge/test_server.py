@@ -158,7 +158,7 @@ def test_the_command_reports_a_lack_of_memory_in_a_sentence(place, tmp_path, mon
     monkeypatch.setattr(_cli, "_keep_compilations", lambda: None)
     monkeypatch.setattr(sys, "argv", ["jaxops", "run", str(tmp_path / "model.onnx")])
     with pytest.raises(SystemExit) as stop:
-        _cli.main()
+        _cli.run_command()
     assert (stop.value.code, "error: out of memory" in capsys.readouterr().err) == (2, True)
 
 
