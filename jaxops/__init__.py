@@ -3,6 +3,7 @@
 from jaxops._core.bucketed import bucketed
 from jaxops._core.methods import elementwise
 from jaxops._core.settings import use_platform, use_precision
+from jaxops._jit.jitted import jit
 from jaxops._kernels.cpu.library import use_instructions
 from jaxops._kernels.interface import Workload
 from jaxops._kernels.schedules import Schedule, ScheduleError, use_schedule
@@ -140,6 +141,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jit",
     "layer_norm",
     "linear_attention",
     "local_response_norm",

@@ -32,7 +32,7 @@ from jaxops._core.padding import (
     with_axis,
 )
 from jaxops._core.rules import Rule, along, aware, batched, elementwise, reducing, same_shape
-from jaxops._core.settings import PRECISIONS, current_platform
+from jaxops._core.settings import PRECISIONS, active_schedule, current_platform, thread_limit
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.shapes import permutation, range_length, reshaped, split_sizes
 from jaxops._core.size import (
@@ -55,17 +55,15 @@ from jaxops._core.slices import slice_ranges
 from jaxops._core.windows import Window
 from jaxops._kernels.compiler import cpu_compiler_options
 from jaxops._kernels.cpu.indexing import index_range
-from jaxops._kernels.cpu.layout import move_channels
 from jaxops._kernels.cpu.library import available as available_instructions
 from jaxops._kernels.cpu.library import current_name as current_instructions
 from jaxops._kernels.cpu.library import describe as describe_kernels
 from jaxops._kernels.cpu.library import is_usable as uses_own_kernels
-from jaxops._kernels.cpu.library import load_kernels, thread_limit
-from jaxops._kernels.cpu.planes import suits_planes
+from jaxops._kernels.cpu.library import load_kernels
 from jaxops._kernels.cpu.spare import unwritten
-from jaxops._kernels.epilogue import STEPS, Epilogue, Step
-from jaxops._kernels.interface import active_schedule, lowering_node
 from jaxops._kernels.schedules import empty_schedule, schedule_content
+from jaxops._lower.deferred import lowered, will_be_lowered
+from jaxops._lower.program import Program
 from jaxops._ops.attention import attend
 from jaxops._ops.cache import Decoding, decode, gather_beams
 from jaxops._ops.casting import decode_float6, encode_float6, is_float, reinterpret, widened, widened_floats
@@ -79,19 +77,15 @@ from jaxops._ops.forest.layout import Branches, Votes, Walk, lay_out_trees
 from jaxops._ops.forest.walk import walk_tables
 from jaxops._ops.gather import gather_as_slice
 from jaxops._ops.indices import tuple_depth
-from jaxops._ops.layers.conv import WindowOptions, conv_layer, conv_transpose_layer, quantized_conv_layer
-from jaxops._ops.layers.dense import block_layer, dense_layer
-from jaxops._ops.layers.identity import identity_layer
-from jaxops._ops.layers.integers import quantized_matmul_layer, requantized, requantized_matmul
-from jaxops._ops.layers.normalization import group_norm_layer, norm_layer
-from jaxops._ops.layers.pending import Pending
-from jaxops._ops.layers.recurrent import prepare_recurrent, rounding_lstm
 from jaxops._ops.ngrams import count_grams
 from jaxops._ops.powers import power
 from jaxops._ops.quantization.gguf import FORMATS as GGUF_FORMATS
 from jaxops._ops.quantization.gguf import decode_gguf
-from jaxops._ops.quantization.weights import gather_dequantized
+from jaxops._ops.quantization.weights import gather_dequantized, matmul_in_blocks
+from jaxops._ops.rounding_lstm import rounding_lstm
 from jaxops._ops.spectral_weights import frequency_bins
+from jaxops._primitives.constant import FEW, Constant
+from jaxops._primitives.epilogue import activation
 
 __all__ = [  # noqa: RUF022  grouped by purpose
     # Declaring an operator. `operator` takes a padding rule, which is usually one of these kinds
@@ -166,26 +160,14 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "rounded",
     "widened",
     "widened_floats",
-    # Layers: heavy operators whose constant weights are prepared once, and whose result may wait for an epilogue
-    "Epilogue",
-    "Pending",
-    "STEPS",
-    "Step",
-    "WindowOptions",
-    "block_layer",
-    "conv_layer",
-    "conv_transpose_layer",
-    "dense_layer",
-    "group_norm_layer",
-    "identity_layer",
-    "move_channels",
-    "norm_layer",
-    "quantized_conv_layer",
-    "quantized_matmul_layer",
-    "requantized",
-    "requantized_matmul",
-    "suits_planes",
-    # Weights in the forms that the recurrent layers, the experts and the trees read fastest
+    # The lowering pass
+    "Constant",
+    "FEW",
+    "activation",
+    "Program",
+    "lowered",
+    "will_be_lowered",
+    # Weights in the forms that the experts and the trees read fastest
     "Branches",
     "Experts",
     "Votes",
@@ -193,7 +175,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "lay_out_trees",
     "prepare_experts",
     "prepare_quantized_experts",
-    "prepare_recurrent",
     "walk_tables",
     # Selecting by value at full capacity, for a front end that trims the result itself
     "coordinates",
@@ -211,6 +192,7 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "gather_as_slice",
     "gather_beams",
     "gather_dequantized",
+    "matmul_in_blocks",
     "rounding_lstm",
     "sized_range",
     "stft_without_zeros",
@@ -220,7 +202,6 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "cpu_compiler_options",
     "current_platform",
     "empty_schedule",
-    "lowering_node",
     "schedule_content",
     # The machine, and the CPU's kernels
     "aligned_empty",

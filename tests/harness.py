@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from unittest import mock
 
 import jax
@@ -14,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import jaxops
 import onnx_bridge
+from jaxops._lower.report import Decision
 from jaxops.extend import bucket
 from onnx_bridge._api.explain import describe_stage
 from onnx_bridge._api.samples import open_dimensions
@@ -124,6 +126,22 @@ def _garbage(shape, dtype):
 
 def stages(program):
     return program.stages()
+
+
+_DECISION = re.compile(r"  ( *)(?!padded:|exact:|host:)(\w+)(?: \((.*?)\))?(?:: (.*?))?(?:  \[(.*)\])?")
+
+
+def explained(function):
+    """The kernels and the runs of XLA's work that `explain()` lists, for a session or a `jaxops.jit` function."""
+    found = []
+    for line in function.explain().splitlines():
+        if refusal := re.fullmatch(r" *not fused: (.*)", line):
+            found[-1] = found[-1]._replace(refusal=refusal[1])
+        elif match := _DECISION.fullmatch(line):
+            indent, kind, kernel, *lists = match.groups("")
+            steps, nodes = (tuple(filter(None, each.split(", "))) for each in lists)
+            found.append(Decision(kind, kernel, steps, nodes, depth=len(indent) // 2))
+    return found
 
 
 @contextlib.contextmanager

@@ -1,25 +1,37 @@
 """Arithmetic that XLA would otherwise simplify into a slightly different answer."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops._core.operation import Operation, Shaped, typed
 from jaxops._core.settings import current_platform
 
 
-@jax.jit
 def rounded(x: Array) -> Array:
     """`x`, as a finished value: XLA merges the operation that makes it with none that reads it.
 
     Otherwise `a * b - c` is one fused multiply-add, which is not zero where `c` is the same product, and
-    `(x + c) + d` is `x + (c + d)` for constants. Adding a zero that the compiler cannot see stops both, for one
-    instruction in the same loop. A barrier around `x` would end that loop, and LLVM sees through a select.
+    `(x + c) + d` is `x + (c + d)` for constants.
     """
-    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 2:
-        return x
-    return x + _hidden(lax.full((), -0.0, x.dtype))
+    return Rounded()(x) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounded(Operation):
+    """Adding a zero that the compiler cannot see costs one instruction in the same loop.
+
+    A barrier around `x` would end that loop, and LLVM sees through a select.
+    """
+
+    has_kernel = False
+
+    def define(self, x: Array) -> Array:
+        return x + _hidden(lax.full((), -0.0, x.dtype))
 
 
 def summable(x: Array) -> Array:
@@ -43,15 +55,29 @@ def _unchanged(x: Array) -> Array:
 
 
 def exact_divide(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a / b`, correctly rounded, for results that are floored, rounded or compared.
+    """`a / b`, correctly rounded, for results that are floored, rounded or compared."""
+    operands = [jnp.asarray(each, jnp.result_type(a, b, float)) for each in (a, b)]
+    rank = max(each.ndim for each in operands)
+    return Divide()(*(lax.broadcast_to_rank(each, rank) if each.ndim else each for each in operands))
 
-    XLA turns division by a constant or a broadcast value into multiplication by its reciprocal, after
-    which `floor(41 / 41)` can be 0. Making the divisor depend on both stops that and still fuses. On a GPU, XLA's
-    division is itself such a product.
+
+@dataclasses.dataclass(frozen=True)
+class Divide(Operation):
+    """XLA turns division by a constant or a broadcast value into multiplication by its reciprocal.
+
+    After that `floor(41 / 41)` can be 0. Making the divisor depend on both operands stops it and still fuses. On a GPU,
+    XLA's division is itself such a product.
     """
-    a, b = jnp.broadcast_arrays(*(jnp.asarray(each, jnp.result_type(a, b)) for each in (a, b)))
-    b = lax.select(jnp.isnan(jnp.minimum(a, b)), jnp.full_like(b, jnp.nan), b)
-    return corrected(a / b, a, b) if a.dtype == np.float32 and current_platform() != "cpu" else a / b
+
+    has_kernel = False
+
+    def result(self, a: Shaped, b: Shaped) -> Shaped:
+        return typed(jnp.broadcast_shapes(a.shape, b.shape), a.dtype)
+
+    def define(self, a: Array, b: Array) -> Array:
+        a, b = jnp.broadcast_arrays(a, b)
+        b = lax.select(jnp.isnan(jnp.minimum(a, b)), jnp.full_like(b, jnp.nan), b)
+        return corrected(a / b, a, b) if a.dtype == np.float32 and current_platform() != "cpu" else a / b
 
 
 @jax.jit

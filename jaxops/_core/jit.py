@@ -43,7 +43,7 @@ def operator(*static: str, padding: Rule | None = exact) -> Callable[[Callable[P
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(function)
-        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        names = [name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         static_positions = {at for at, name in enumerate(names) if name in static}
 
         @functools.partial(jax.jit, static_argnames=static)

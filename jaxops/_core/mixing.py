@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxops._core.operation import by_definition
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import raw
 from jaxops._core.size import Size, resolved
@@ -50,7 +51,8 @@ def require_no_mixing(function: Callable[..., object], arrays: Sequence[Tensor])
         shape = [_symbol(x.ndim - axis, scope) if isinstance(size, Size) else size for axis, size in sizes]
         types.append(jax.ShapeDtypeStruct(shape, x.dtype, weak_type=jax.typeof(raw(x)).weak_type))
     try:
-        jaxpr = jax.make_jaxpr(lambda *given: function(*given))(*types).jaxpr  # a new function, so nothing is cached
+        with by_definition(True):  # and in a new function, so that nothing is cached
+            jaxpr = jax.make_jaxpr(lambda *given: function(*given))(*types).jaxpr
     except Exception as error:  # it ran at the capacities, so only the unknown length can be the cause
         _refuse("needs the length of a padded axis", error)
     whole = jax.numpy.broadcast_shapes(*(each.shape for each in types))

@@ -16,6 +16,7 @@ from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import align, as_tensor, fill, is_padded, match, padded, raw, require_static
 from jaxops._core.shapes import reduced
 from jaxops._core.size import NeedsExact, Size
+from jaxops._core.true_sizes import with_unread_padding
 
 R = TypeVar("R")
 Rule = Callable[..., object]
@@ -46,7 +47,7 @@ def elementwise(function: Callable[..., object], /, *inputs: TensorLike | None, 
     aligned, sizes = align(*(as_tensor(x) for x in inputs if x is not None))
     remaining = iter(aligned)
     results = function(*(None if x is None else raw(next(remaining)) for x in inputs), **options)
-    return jax.tree.map(lambda result: padded(result, sizes), results)
+    return jax.tree.map(lambda result: with_unread_padding(result, sizes), results)
 
 
 @overload
@@ -59,7 +60,7 @@ def same_shape(function: Callable[..., object], x: Tensor, *rest: object, **opti
     """Elementwise in the first input. The others are parameters, which do not broadcast against it."""
     for other in rest:
         require_static(other)
-    return jax.tree.map(lambda result: padded(result, x.shape), function(raw(x), *rest, **options))
+    return jax.tree.map(lambda result: with_unread_padding(result, x.shape), function(raw(x), *rest, **options))
 
 
 def along(neutral: Neutral) -> Rule:
@@ -67,7 +68,7 @@ def along(neutral: Neutral) -> Rule:
 
     def rule(function: Callable[..., Array], x: Tensor, axis: Axis, **options: object) -> Tensor:
         filled = fill(x, neutral(x.dtype), chosen_axes(axis, x.ndim))
-        return padded(function(filled, axis, **options), x.shape)
+        return with_unread_padding(function(filled, axis, **options), x.shape)
 
     return rule
 

@@ -1,6 +1,9 @@
 """Thread-local settings that steer lowerings. JAX makes each of them part of every compilation key."""
 
+import contextlib
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import jax
 
@@ -11,6 +14,9 @@ PLATFORMS = ("cpu", "gpu", "tpu")
 
 _precision = jax.make_user_context(default_value="float32")
 _platform = jax.make_user_context(default_value=None)
+chosen_instructions = jax.make_user_context(default_value=None)
+thread_limit = jax.make_user_context(default_value=0)  # 0 for none
+active_schedule = jax.make_user_context(default_value=None)
 
 
 def use_precision(precision: str) -> AbstractContextManager[None]:
@@ -49,3 +55,32 @@ def current_precision() -> str:
 
 def current_platform() -> str:
     return _platform.value or jax.default_backend()
+
+
+class Settings(NamedTuple):
+    """All of them. A primitive keeps those of its call, since its rules run outside the caller's `with` blocks."""
+
+    precision: str
+    platform: str
+    instructions: str | None
+    threads: int
+    schedule: Hashable
+
+    @classmethod
+    def current(cls) -> "Settings":
+        return cls(
+            _precision.value, current_platform(), chosen_instructions.value, thread_limit.value, active_schedule.value
+        )
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with (
+            _precision(self.precision),
+            _platform(self.platform),
+            chosen_instructions(self.instructions),
+            thread_limit(self.threads),
+            active_schedule(self.schedule),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            yield

@@ -47,11 +47,6 @@ class WindowPlan:
             data = lax.dynamic_slice_in_dim(extended, on_device(most - amount), data.shape[axis] + most, axis)
         return data
 
-    def input_shape(self, capacities: Sequence[int]) -> tuple[int, ...]:
-        """The shape that `input` gives for an array with these capacities."""
-        extra = {delay.axis: delay.most for delay in self.delays}
-        return tuple(size + extra.get(axis, 0) for axis, size in enumerate(capacities))
-
     def outline(self, computed: Sequence[int]) -> tuple[tuple[Dim, ...], tuple[int, ...]]:
         """The true shape and the capacities of a result that is computed with the shape `computed`."""
         shape, capacities = [self.shape[0], *computed[1:]], list(computed)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -43,6 +43,12 @@ class Window:
     def spans(self) -> tuple[int, ...]:
         """How many input elements the window reaches across."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True))
+
+    @property
+    def opposite_pads(self) -> tuple[tuple[int, int], ...]:
+        """What a transposed convolution adds to its spread input, if these pads are cut off its result; and back."""
+        each_axis = zip(self.pads, self.spans, strict=True)
+        return tuple((span - 1 - before, span - 1 - after) for (before, after), span in each_axis)
 
     def with_pads(self, pads: Sequence[tuple[int, int]]) -> "Window":
         return dataclasses.replace(self, pads=tuple(pads))
@@ -87,9 +93,21 @@ class Window:
         amounts[first_axis : first_axis + len(self.pads)] = [(*pad, 0) for pad in self.pads]
         return lax.pad(x, jnp.asarray(value, x.dtype), amounts)
 
-    def along(self, axis: int) -> "Window":
-        """The one-dimensional window of one spatial axis."""
-        return Window(*(field[axis : axis + 1] for field in dataclasses.astuple(self)))
+    def along(self, axes: Iterable[int]) -> "Window":
+        """The window of these of its axes, in this order."""
+        axes = list(axes)
+        return Window(*(tuple(field[axis] for axis in axes) for field in vars(self).values()))
+
+    def among(self, before: int, after: int) -> "Window":
+        """With further axes, along which it does not slide."""
+        fields = zip(vars(self).values(), (1, 1, 1, (0, 0)), strict=True)
+        return Window(*((still,) * before + field + (still,) * after for field, still in fields))
+
+    @property
+    def sliding_axes(self) -> list[int]:
+        """The axes along which it does more than copy."""
+        each_axis = zip(self.kernel, self.strides, self.pads, strict=True)
+        return [axis for axis, each in enumerate(each_axis) if each != (1, 1, (0, 0))]
 
     def taps(self, x: Array, value: ArrayLike = 0, *, first_axis: int = 1) -> Iterator[Array]:
         """For each element of the kernel, in row-major order, what it meets in `x` padded with `value`."""

@@ -1,12 +1,10 @@
 """The one interface to every way of computing a heavy workload, and the one place where a way is chosen."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-import jax
+from jaxops._core.settings import active_schedule
 
 __all__ = ["Workload"]
 
@@ -92,7 +90,7 @@ class Kind(Generic[P]):
     def lowerings(self) -> tuple[str, ...]:
         return tuple(each.name for each in self.kernels)
 
-    def choose(self, problem: P) -> Kernel[P]:
+    def choose(self, problem: P, node: str | None = None) -> Kernel[P]:
         """The schedule's kernel, or else the built-in rule's. Pass it to `jit` as a static argument."""
         default = best(self.kernels, problem)
         chooser: Callable[[Workload], str | None] | None = active_schedule.value
@@ -100,7 +98,7 @@ class Kind(Generic[P]):
             return default
         candidates = {each.name: each for each in self.kernels if each.supports(problem)}
         params = {name: _as_json(problem.params[name]) for name in self.params}
-        chosen = chooser(Workload(self.name, params, tuple(candidates), default.name, _node.get()))
+        chosen = chooser(Workload(self.name, params, tuple(candidates), default.name, node))
         return candidates[chosen] if chosen else default
 
 
@@ -109,17 +107,3 @@ def _as_json(value: object) -> object:
     if isinstance(value, (tuple, list)):
         return list(map(_as_json, value))
     return value if isinstance(value, (int, str)) else None
-
-
-active_schedule = jax.make_user_context(default_value=None)
-_node: ContextVar[str | None] = ContextVar("node", default=None)
-
-
-@contextlib.contextmanager
-def lowering_node(name: str) -> Iterator[None]:
-    """Attribute the workloads inside the block to a graph node."""
-    token = _node.set(name)
-    try:
-        yield
-    finally:
-        _node.reset(token)

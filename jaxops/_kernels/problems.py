@@ -3,28 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jaxops._core.windows import Window
-from jaxops._kernels.precision import accumulator
+from jaxops._primitives.epilogue import Operand
+from jaxops._primitives.precision import accumulator
 
 MOST_TAPS = 256  # for kernels that give XLA a slice to compile for each
-
-# What becomes of a row that has no softmax. "zero": zero if it is fully masked. "nan": NaN, as in a bare softmax.
-# "clear": zero weights if it is fully masked or has a score of NaN or +inf, as when NaN weights are replaced by zero.
-DeadRows: TypeAlias = Literal["zero", "nan", "clear"]
-Reach: TypeAlias = tuple[int | None, int | None]  # how far a query sees to the left and to the right
-ScoreStage: TypeAlias = Literal["product", "capped", "masked", "weights"]
 
 
 class Codes(NamedTuple):
     """The input of an integer product."""
 
-    codes: Array
-    zero_point: Array | None
+    codes: Operand
+    zero_point: Operand | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +63,8 @@ class Conv:
     @property
     def of_weights(self) -> "Conv":
         """The problem without what changes from call to call, so that one copy of the weights serves every shape."""
-        return dataclasses.replace(self, batch=0, size=(), finite=False, window=self.window.with_pads(()))
+        window = self.window.with_pads([(0, 0)] * len(self.window.kernel))
+        return dataclasses.replace(self, batch=0, size=(), finite=False, window=window)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,47 +121,6 @@ class Blocks:
     @property
     def of_weights(self) -> "Blocks":
         return dataclasses.replace(self, rows=())
-
-
-class AttentionOperands(NamedTuple):
-    """The arguments of `jaxops.attention`. `lengths`, of the shape [...], counts the keys that each sample may see."""
-
-    query: Array
-    key: Array
-    value: Array
-    mask: Array | None
-    bias: Array | None
-    offset: Array
-    sink: Array | None
-    lengths: Array | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Attention:
-    """Its true sizes are those of the first leading axis, of the queries and of the keys. It has no weights."""
-
-    query: tuple[int, ...]
-    key: tuple[int, ...]
-    value: tuple[int, ...]
-    leading: tuple[int, ...]  # the result's axes before the heads
-    dtype: np.dtype
-    has_one_dtype: bool
-    scale: float
-    causal: bool
-    reach: Reach
-    softcap: float | None
-    dead_rows: DeadRows
-    keep: ScoreStage | None
-    masked: bool
-    biased: bool
-    has_sink: bool
-    starts_at_zero: bool  # whether the offset is known to be zero
-    cached: bool = False  # whether the keys and values lie in a cache, which has its heads first
-    blanks: bool = False  # whether a masked score is the bias alone, and not minus infinity
-
-    @property
-    def params(self) -> dict[str, object]:
-        return {**vars(self), "dtype": self.dtype.name}
 
 
 @dataclasses.dataclass(frozen=True)

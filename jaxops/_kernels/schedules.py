@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jaxops._core.settings import PLATFORMS, current_platform
-from jaxops._kernels.interface import Workload, active_schedule
+from jaxops._core.settings import PLATFORMS, active_schedule, current_platform
+from jaxops._kernels.interface import Workload
 from jaxops._kernels.kinds import KINDS
 
 __all__ = ["Schedule", "ScheduleError", "use_schedule"]

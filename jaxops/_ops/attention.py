@@ -22,10 +22,9 @@ from jaxops._core.padding import (
 )
 from jaxops._core.size import Dim, Size
 from jaxops._core.size_trace import active_trace
-from jaxops._kernels.interface import Kernel
-from jaxops._kernels.kinds import ATTENTION
-from jaxops._kernels.problems import Attention, AttentionOperands, DeadRows, Reach, ScoreStage
 from jaxops._ops.rearranging import expand_dims
+from jaxops._primitives.attention import Attention, AttentionOperands, DeadRows, ScoreStage
+from jaxops._primitives.scores import Reach
 
 
 def attention(
@@ -173,7 +172,7 @@ def attend_plain(
         blanks=blanks,
     )
     operands: list[Any] = [query, key, value, mask, bias, offset, sink, lengths]  # jit makes arrays of them
-    return _attend(AttentionOperands(*operands), sizes, kernel=ATTENTION.choose(problem), problem=problem)
+    return _attend(AttentionOperands(*operands), sizes, problem=problem)
 
 
 def _check(
@@ -200,8 +199,7 @@ def _check(
             raise ValueError(f"{name} must broadcast to [..., heads, queries, keys] = {scores}, got {shape}")
 
 
-@operator("kernel", "problem")
-def _attend(
-    operands: AttentionOperands, sizes: Array | None, *, kernel: Kernel[Attention], problem: Attention
-) -> tuple[Array, Array | None]:
-    return kernel.apply(operands, None, (), sizes, problem)
+@operator("problem")
+def _attend(operands: AttentionOperands, sizes: Array | None, *, problem: Attention) -> tuple[Array, Array | None]:
+    results = problem(*operands, sizes)
+    return results if problem.keep else (results, None)

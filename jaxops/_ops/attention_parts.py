@@ -6,7 +6,7 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, match, padded, raw, require_static, static_size
 from jaxops._core.rules import aware
-from jaxops._kernels.xla.attention.scores import grouped_product, scaled_scores
+from jaxops._primitives.scores import grouped_product, scaled_scores
 
 
 @operator("scale", padding=aware)

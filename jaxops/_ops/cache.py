@@ -28,11 +28,10 @@ from jaxops._core.padding import (
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim
 from jaxops._kernels.cpu import cache as cpu
-from jaxops._kernels.interface import active_schedule
-from jaxops._kernels.problems import ScoreStage
 from jaxops._kernels.xla.cache import Rows, append
 from jaxops._ops.attention import attend_plain, true_sizes
 from jaxops._ops.rotary import rotary_embedding
+from jaxops._primitives.attention import ScoreStage
 
 
 @operator(padding=aware)
@@ -193,11 +192,10 @@ def decode(
     share_axis(x, dict.fromkeys(whole, 0), dict.fromkeys(shared, 0))
     (batch, tokens, *_), capacity = x["query"].shape, x["keys"].shape[2]
     rows = Rows(fill(x["start"], 0), on_device(tokens) if count is None else fill(x["count"], 0))
-    step = cpu.Step(*(raw(x[name]) for name in given), rows)  # type: ignore[call-arg]
+    step = cpu.Tokens(*(raw(x[name]) for name in given), rows)  # type: ignore[call-arg]
     sizes = true_sizes(batch, tokens, raw(x["keys"]).shape[2] if not options.marks_overflow else capacity)
     extras = _Extras(fill(x["lengths"], 0), raw(x["bias"]), None if sink is None else jnp.asarray(sink), scales, sizes)
-    # Alike layers are traced once, unless a schedule must be asked about each.
-    y, keys, values, scores = (_decode if active_schedule.value else _decode_once)(step, extras, options=options)
+    y, keys, values, scores = _decode(step, extras, options=options)
     caches = (padded(each, x[name].shape) for name, each in (("keys", keys), ("values", values)))
     kept = None if scores is None else padded(scores, (batch, scores.shape[1], tokens, scores.shape[3]))
     return padded(y, (batch, tokens, *y.shape[2:])), *caches, kept  # type: ignore[return-value]
@@ -239,7 +237,8 @@ def _check(x: dict[str, Any], options: Decoding) -> None:
             raise ValueError(f"a cache that evicts must hold its window of {options.window}, got {keys.shape[2]} rows")
 
 
-def _decode(step: cpu.Step, extras: _Extras, *, options: Decoding) -> tuple[Array, Array, Array, Array | None]:
+@operator("options", padding=None)  # so alike layers are traced once
+def _decode(step: cpu.Tokens, extras: _Extras, *, options: Decoding) -> tuple[Array, Array, Array, Array | None]:
     (batch, tokens, *_), capacity = step.query.shape, step.keys.shape[2]
     starts, counts = (_for_each(each, batch) for each in step.rows[:2])
     ends = starts + counts
@@ -290,19 +289,16 @@ def _decode(step: cpu.Step, extras: _Extras, *, options: Decoding) -> tuple[Arra
     return y.swapaxes(1, 2), keys, values, scores
 
 
-_decode_once = operator("options")(_decode)
-
-
 def _first_kept(total: Array, capacity: int, window: int) -> Array:
     """The position of the oldest token that a cache which evicts holds, once it has seen `total`."""
     at_once = capacity - window + 1
     return (jnp.maximum(total - capacity, 0) + at_once - 1) // at_once * at_once
 
 
-def _advance(step: cpu.Step, extras: _Extras, options: Decoding) -> cpu.Stepped:
+def _advance(step: cpu.Tokens, extras: _Extras, options: Decoding) -> cpu.Advanced:
     """Rotate the new tokens, and append them."""
 
-    def definition(step: cpu.Step) -> cpu.Stepped:
+    def definition(step: cpu.Tokens) -> cpu.Advanced:
         query, key, value = step[:3]
         if key is None or value is None:
             query, key, value = jnp.split(query, [step.heads, step.heads + step.keys.shape[1]], 2)

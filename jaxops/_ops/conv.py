@@ -1,8 +1,6 @@
 """Convolution, its transpose, and its form for 8-bit codes."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +8,22 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.jit import operator
+from jaxops._core.operation import Operation
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import as_tensor, is_padded, padded, raw
+from jaxops._core.padding import as_tensor, raw, require_static, static_size
 from jaxops._core.rules import aware
-from jaxops._core.sliding import Pads
-from jaxops._core.windows import PerAxis
-from jaxops._kernels.cpu.layout import move_channels
-from jaxops._kernels.cpu.planes import apply_to_planes, suits_planes
-from jaxops._kernels.epilogue import with_bias
-from jaxops._kernels.interface import Kernel
-from jaxops._kernels.problems import Codes, Conv
-from jaxops._ops.conv_plan import ConvPlan, Images, check_bias, plan_conv, plan_conv_transpose, plan_quantized_conv
+from jaxops._core.size import resolved
+from jaxops._core.sliding import Pads, WindowPlan, checked_window, is_same, place_window, split_pad
+from jaxops._core.true_sizes import true_sizes
+from jaxops._core.windows import PerAxis, per_axis, spatial_axes
+from jaxops._lower.deferred import lowered
+from jaxops._primitives.convolutions import Convolution, IntegerConvolution
+from jaxops._primitives.epilogue import CODES
+
+_OPTIONS = ("strides", "pads", "dilations", "groups", "channels_last")
 
 
+@operator(*_OPTIONS, padding=aware)
 def conv(
     x: TensorLike,
     w: ArrayLike,
@@ -50,10 +51,12 @@ def conv(
     >>> jaxops.conv(jnp.array([[[1., 2., 3., 4.]]]), jnp.array([[[1., 10.]]]), pads="SAME")
     Array([[[21., 32., 43.,  4.]]], dtype=float32)
     """
-    options = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
-    return _run(x, w, bias, planner=plan_conv, options=tuple(options.items()), channels_last=channels_last)
+    images, weights = _floats(x, w)
+    plan = _forward(images, weights, strides, pads, dilations, groups, channels_last)
+    return _convolved(Convolution(plan.window, groups), plan, images, [weights, checked_bias(bias, len(weights))])
 
 
+@operator(*_OPTIONS, "output_padding", "output_sizes", padding=aware)
 def conv_transpose(
     x: TensorLike,
     w: ArrayLike,
@@ -64,19 +67,39 @@ def conv_transpose(
     dilations: PerAxis = 1,
     groups: int = 1,
     output_padding: PerAxis = 0,
+    output_sizes: Sequence[int] | None = None,
     channels_last: bool = False,
 ) -> Tensor:
     """The transpose of `conv` with the same options, so `w` is [channels, outputs / groups, *kernel].
 
     Each element of `x` adds a copy of the kernel to the result, `strides` apart. `pads` are then cut off, and
     `output_padding` elements are added at the end of each axis. With "SAME", an axis gets `size * stride` results.
+    With `output_sizes` the result has those sizes, and `pads` only says which end loses an odd element: the last with
+    "SAME", and else the first.
 
     >>> jaxops.conv_transpose(jnp.array([[[1., 2.]]]), jnp.array([[[1., 10., 100.]]]), strides=2)
     Array([[[  1.,  10., 102.,  20., 200.]]], dtype=float32)
     """
-    options = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
-    options["output_padding"] = output_padding
-    return _run(x, w, bias, planner=plan_conv_transpose, options=tuple(options.items()), channels_last=channels_last)
+    images, weights = _floats(x, w)
+    inputs, outputs, *kernel = weight_shape(images, weights, groups)
+    if (channels := static_size(images, -1 if channels_last else 1)) != inputs:
+        raise ValueError(f"w expects {inputs} channels, but x has {channels}")
+    axes, window = spatial_axes(images.ndim, channels_last), checked_window(kernel, strides, dilations, pads)
+    extras, amounts = per_axis("output_padding", output_padding, len(kernel), least=0), list(window.pads)
+    if output_sizes is not None or is_same(pads):
+        totals = [span + extra - step for span, extra, step in zip(window.spans, extras, window.strides, strict=True)]
+        if output_sizes is not None:
+            require_static(images, axes)
+            wanted = per_axis("output_shape", output_sizes, len(kernel), least=0)
+            each_axis = zip(totals, axes, window.strides, wanted, strict=True)
+            totals = [total + static_size(images, axis) * step - target for total, axis, step, target in each_axis]
+        # Pads cannot be negative, so a result that is longer than the full one grows at its end.
+        befores = [int(split_pad(max(total, 0), odd_after=pads == "SAME")[0]) for total in totals]
+        amounts = [(before, total - before) for before, total in zip(befores, totals, strict=True)]
+    window = window.with_pads([(before, after - extra) for (before, after), extra in zip(amounts, extras, strict=True)])
+    sizes = window.transposed_sizes([resolved(images.shape[axis]) for axis in axes])
+    plan, operation = WindowPlan(window, axes, images.shape, window.pads, sizes), Convolution(window, groups, True)
+    return _convolved(operation, plan, images, [weights, checked_bias(bias, outputs * groups)])
 
 
 def quantized_conv(
@@ -99,17 +122,9 @@ def quantized_conv(
     >>> jaxops.quantized_conv(jnp.array([[[255, 0, 9]]], jnp.uint8), jnp.array([[[-128, 127]]], jnp.int8), 1)
     Array([[[-32639,   1144]]], dtype=int32)
     """
+    zero_points = (_as_code(*each) for each in ((x_zero_point, x), (w_zero_point, w)))
     options = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
-    zero_points = [_as_code(*each) for each in ((x_zero_point, x), (w_zero_point, w))]
-    return _run(
-        x,
-        w,
-        None,
-        zero_points,
-        planner=plan_quantized_conv,
-        options=tuple(options.items()),
-        channels_last=channels_last,
-    )
+    return _quantized_conv(x, w, *zero_points, channels_last=channels_last, **options)
 
 
 def _as_code(zero_point: ArrayLike | None, codes: TensorLike) -> Tensor | None:
@@ -118,59 +133,84 @@ def _as_code(zero_point: ArrayLike | None, codes: TensorLike) -> Tensor | None:
     return None if zero_point is None else as_tensor(zero_point)
 
 
-def _run(*arrays: Any, **options: Any) -> Tensor:
-    """Plain arrays are planned outside `jit`, so that a schedule function sees every call."""
-    return (_padded_convolution if any(map(is_padded, arrays)) else _convolution)(*arrays, **options)
-
-
-def _convolution(
+@operator(*_OPTIONS, padding=aware)
+def _quantized_conv(
     x: TensorLike,
-    w: ArrayLike,
-    bias: ArrayLike | None,
-    zero_points: list[Array | None] | None = None,
+    w: TensorLike,
+    x_zero_point: Tensor | None,
+    w_zero_point: Tensor | None,
     *,
-    planner: Callable[..., ConvPlan],
-    options: tuple[tuple[str, object], ...],
+    strides: PerAxis,
+    pads: Pads,
+    dilations: PerAxis,
+    groups: int,
     channels_last: bool,
 ) -> Tensor:
-    dtype = as_tensor(x).dtype if zero_points else jnp.result_type(raw(x), raw(w))
-    images, weights = as_tensor(x), as_tensor(w)
-    moves = not channels_last and images.ndim > 2
-    order = [0, *range(2, images.ndim), 1] if moves else range(images.ndim)
-    shape, held = tuple(images.shape[axis] for axis in order), tuple(raw(images).shape[axis] for axis in order)
-    plan = planner(Images(shape, held, dtype), weights, *(zero_points or ()), **dict(options))
-    check_bias(bias, plan.problem.out_channels)
-    run = functools.partial(_convolve, kernel=plan.kernel, problem=plan.problem)
-    if not is_padded(images) and not plan.placement.delays:
-        return run(raw(images), raw(weights), bias, zero_points, moves=moves)
-    zero = 0 if not zero_points or zero_points[0] is None else zero_points[0].reshape(())
-    data = plan.placement.input(padded(move_channels(raw(images), last=True), shape) if moves else images, zero)
-    y = plan.placement.result(run(data, raw(weights), bias, zero_points, moves=False))
-    return padded(move_channels(raw(y), last=False), (y.shape[0], y.shape[-1], *y.shape[1:-1])) if moves else y
+    require_static(w)
+    images, weights = as_tensor(x), raw(as_tensor(w))
+    plan = _forward(images, weights, strides, pads, dilations, groups, channels_last)
+    zero = _checked_zero_point("x", images.dtype, x_zero_point, None)
+    operands = [weights, zero, _checked_zero_point("w", weights.dtype, w_zero_point, len(weights))]
+    return _convolved(IntegerConvolution(plan.window, groups), plan, images, operands, 0 if zero is None else zero)
 
 
-_padded_convolution = operator("planner", "options", "channels_last", padding=aware)(_convolution)
+def _floats(x: TensorLike, w: TensorLike) -> tuple[Tensor, Array]:
+    require_static(w)
+    dtype = jnp.result_type(raw(x), raw(w))
+    return as_tensor(x).astype(dtype), jnp.asarray(raw(w), dtype)
 
 
-@operator("kernel", "problem", "moves")
-def _convolve(
-    x: Array,
-    w: Array,
-    bias: ArrayLike | None,
-    zero_points: list[Array | None] | None,
-    *,
-    kernel: Kernel[Conv],
-    problem: Conv,
-    moves: bool,
-) -> Array:
-    is_depthwise = moves and zero_points is None and kernel.name == "depthwise" and x.dtype == problem.dtype
-    if is_depthwise and suits_planes(x.shape, x.dtype, problem.groups, len(w), problem.window.strides[-1]):
-        return apply_to_planes(x, w, None if bias is None else jnp.asarray(bias), problem)
-    x = (move_channels(x, last=True) if moves else x).astype(problem.dtype)
-    if zero_points is None:
-        epilogue = with_bias(None if bias is None else jnp.asarray(bias))
-        y = kernel.apply(x, kernel.prepare(w, problem=problem), epilogue, None, problem)
-    else:
-        codes = Codes(x, None if zero_points[0] is None else zero_points[0].reshape(()))
-        y = kernel.apply(codes, kernel.prepare(w, zero_points[1], problem=problem), (), None, problem)
-    return move_channels(y, last=False) if moves else y
+def weight_shape(x: Tensor, w: Array, groups: int) -> tuple[int, ...]:
+    """The shape of `w`, once its rank and the groups are known to fit."""
+    if x.ndim < 3 or w.ndim != x.ndim:
+        raise ValueError(f"x and w must have the same rank, of at least 3, got shapes {x.shape} and {w.shape}")
+    if groups < 1 or len(w) % groups:
+        raise ValueError(f"groups must be a positive divisor of w's first size, {len(w)}, got {groups}")
+    return w.shape
+
+
+def _forward(
+    x: Tensor, w: Array, strides: PerAxis, pads: Pads, dilations: PerAxis, groups: int, channels_last: bool
+) -> WindowPlan:
+    _, inputs, *kernel = weight_shape(x, w, groups)
+    if (channels := static_size(x, -1 if channels_last else 1)) != inputs * groups:
+        raise ValueError(f"w expects {inputs * groups} channels, in {groups} groups of {inputs}, but x has {channels}")
+    return place_window(x.shape, kernel, strides=strides, pads=pads, dilations=dilations, channels_last=channels_last)
+
+
+def checked_bias(bias: TensorLike | None, channels: int) -> Array | None:
+    require_static(bias)
+    if bias is not None and jnp.shape(raw(bias)) != (channels,):
+        raise ValueError(f"bias must have the shape ({channels},), got {jnp.shape(raw(bias))}")
+    return None if bias is None else jnp.asarray(raw(bias))
+
+
+def _checked_zero_point(name: str, dtype: np.dtype, zero_point: Tensor | None, channels: int | None) -> Array | None:
+    """It as a scalar or a vector."""
+    if dtype not in CODES:
+        raise ValueError(f"{name} must be int8 or uint8, got {dtype}")
+    if zero_point is None:
+        return None
+    require_static(zero_point)
+    if zero_point.dtype != dtype or not (set(zero_point.shape) <= {1} or zero_point.shape == (channels,)):
+        counts = "one number" if channels is None else f"one number or {channels}"
+        raise ValueError(
+            f"the zero point of {name} must be {dtype}, {counts}, got {zero_point.dtype} of shape {zero_point.shape}"
+        )
+    return raw(zero_point).reshape(() if raw(zero_point).size == 1 else -1)
+
+
+def _convolved(
+    operation: Operation, plan: WindowPlan, x: Tensor, operands: list[Array | None], zero: ArrayLike = 0
+) -> Tensor:
+    """A kernel is told where `x` ends, if it can be. Otherwise it must meet `zero` in the padding."""
+    channels = 1 if plan.axes[0] == 2 else x.ndim - 1
+    sizes = () if plan.delays else true_sizes([x.shape[0], *(x.shape[axis] for axis in plan.axes), 1])
+    data = raw(x) if sizes else plan.input(x, zero)
+    return plan.result(_with_channels_last(data, *operands, *sizes, operation=operation, channels=channels))
+
+
+@operator("operation", "channels")
+@lowered
+def _with_channels_last(x: Array, *operands: Array | None, operation: Operation, channels: int) -> Array:
+    return jnp.moveaxis(operation(jnp.moveaxis(x, channels, -1), *operands), -1, channels)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +12,13 @@ from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, match, on_device, padded, raw, require_static
 from jaxops._core.rules import aware
 from jaxops._core.size import equal
-from jaxops._core.weights import prepared
 from jaxops._core.windows import PerAxis, Window
 from jaxops._ops.contraction import einsum
-from jaxops._ops.conv_plan import Images, check_bias, weight_shape
+from jaxops._ops.conv import checked_bias, weight_shape
 from jaxops._ops.interpolation import axis_taps, read_taps
 from jaxops._ops.layout import with_channels_first, with_channels_last
 
 __all__ = ["deform_conv"]
-
-Weights = TypeVar("Weights", Array, np.ndarray)
 
 
 @operator("strides", "pads", "dilations", "groups", "offset_groups", "channels_last", padding=aware)
@@ -51,23 +47,24 @@ def deform_conv(
     >>> jaxops.deform_conv(jnp.array([[[0., 4., 8.]]]), jnp.ones((1, 1, 1)), jnp.array([[[0.25, 0., -2.]]]))
     Array([[[1., 4., 0.]]], dtype=float32)
     """
-    x, w = with_channels_last(as_tensor(x), unless=channels_last), w if isinstance(w, np.ndarray) else as_tensor(w)
+    require_static(w)
+    x, w = with_channels_last(as_tensor(x), unless=channels_last), raw(as_tensor(w))
     window = Window.checked(_kernel_sizes(x, w, groups, offset_groups), strides, dilations, pads)
     factors, shift = (None if each is None else as_tensor(each) for each in (mask, bias))
-    weights = cast(Array, prepared(_grouped_weights, raw(w), groups=groups))
-    y = _deformed(x, weights, as_tensor(offsets), factors, shift, window, offset_groups)
+    y = _deformed(x, _grouped_weights(w, groups), as_tensor(offsets), factors, shift, window, offset_groups)
     return with_channels_first(y, unless=channels_last)
 
 
-def _kernel_sizes(x: Tensor, w: Tensor | np.ndarray, groups: int, offset_groups: int) -> tuple[int, ...]:
+def _kernel_sizes(x: Tensor, w: Array, groups: int, offset_groups: int) -> tuple[int, ...]:
     """The kernel's sizes, once the weights are known to suit the channels-last `x`."""
-    _, inputs, *kernel = weight_shape(Images(x.shape, raw(x).shape, x.dtype), w, groups)
+    _, inputs, *kernel = weight_shape(x, w, groups)
+    require_static(x, [-1])
     if offset_groups < 1 or x.shape[-1] != inputs * groups or x.shape[-1] % offset_groups:
         raise ValueError(f"{x.shape[-1]} channels and weights {w.shape} do not suit {groups=} and {offset_groups=}")
     return tuple(kernel)
 
 
-def _grouped_weights(weights: Weights, *, groups: int) -> Weights:
+def _grouped_weights(weights: Array, groups: int) -> Array:
     """[outputs, inputs / groups, *kernel] as [groups, taps, inputs / groups, outputs / groups]."""
     outputs, inputs, *kernel = weights.shape
     return weights.reshape(groups, outputs // groups, inputs, math.prod(kernel)).transpose(0, 3, 2, 1)
@@ -84,7 +81,7 @@ def _deformed(
 ) -> Tensor:
     """`deform_conv` with channels last, for `_grouped_weights`."""
     channels, taps = weights.shape[0] * weights.shape[-1], offset_groups * math.prod(window.kernel)
-    check_bias(bias, channels)
+    checked_bias(bias, channels)
     output = window.output_sizes(x.shape[1:-1])
     for name, value, depth in (("offset", offsets, taps * len(output)), ("mask", mask, taps)):
         require_static(value, [1])

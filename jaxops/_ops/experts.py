@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.jit import operator
+from jaxops._core.operation import is_static
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import Plain, as_tensor, fill, is_padded, padded, raw, require_static, share_axis
 from jaxops._core.rules import aware, batched
 from jaxops._core.size_trace import active_trace
 from jaxops._kernels.cpu import dense, library
 from jaxops._kernels.cpu import experts as cpu
-from jaxops._kernels.cpu.call import is_static
 from jaxops._kernels.problems import Blocks
 from jaxops._kernels.xla import experts as xla
 from jaxops._ops.casting import widened_floats

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,49 +14,16 @@ from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import align, as_tensor, fill, is_padded, on_device, padded, raw, require_static, valid
 from jaxops._core.rules import aware
-from jaxops._core.settings import current_platform
-from jaxops._kernels.cpu import rows
-from jaxops._kernels.epilogue import Epilogue, Step
-from jaxops._ops.casting import widened_floats
+from jaxops._core.true_sizes import TrueSizes, true_sizes, with_unread_padding
+from jaxops._lower.deferred import lowered
+from jaxops._ops.casting import is_float, widened_floats
+from jaxops._primitives.statistics import Normalize
 
 __all__ = ["group_norm", "instance_norm", "layer_norm", "moments", "rms_norm"]
 
 
-def _masked(x: Array, where: ArrayLike | None) -> Array:
-    return x if where is None else jnp.where(where, x, 0)
-
-
-def _mean(x: Array, axes: Sequence[int], where: ArrayLike | None) -> Array:
-    """The mean of `x`, which is zero wherever `where` is false."""
-    total = jnp.sum(x, axes, keepdims=True)
-    if where is None:
-        return exact_divide(total, math.prod(x.shape[axis] for axis in axes))
-    where = lax.broadcast_to_rank(jnp.asarray(where), x.ndim)
-    repeats = math.prod(x.shape[axis] for axis in axes if where.shape[axis] == 1)
-    return exact_divide(total, jnp.maximum(jnp.sum(where, axes, x.dtype, keepdims=True) * repeats, 1))
-
-
-def centred_moments(x: ArrayLike, axes: Sequence[int], where: ArrayLike | None = None) -> tuple[Array, Array, Array]:
-    """`x` less its mean, the mean and the variance. Two passes, since E[x²] - E[x]² cancels for a large mean."""
-    x = _masked(widened_floats(x), where)
-    mean = _mean(x, axes, where)
-    centred = _masked(x - mean, where)
-    return centred, mean, _mean(centred * centred, axes, where)
-
-
-def _affine(y: Array, scale: ArrayLike | None, bias: ArrayLike | None) -> Array:
-    def fitted(name: str, value: ArrayLike) -> Array:
-        shape = jnp.shape(value)
-        if len(shape) > y.ndim or any(a not in (1, b) for a, b in zip(shape[::-1], y.shape[::-1], strict=False)):
-            raise ValueError(f"{name} must broadcast to the input's shape {y.shape}, got {shape}")
-        return lax.broadcast_to_rank(jnp.asarray(value).astype(y.dtype), y.ndim)
-
-    y = y if scale is None else y * fitted("scale", scale)
-    return y if bias is None else y + fitted("bias", bias)
-
-
 def _axes(axis: int | Sequence[int], ndim: int) -> tuple[int, ...]:
-    return normalize_axes([axis] if isinstance(axis, int) else axis, ndim)
+    return tuple(sorted(normalize_axes([axis] if isinstance(axis, int) else axis, ndim)))
 
 
 def real_part(x: Tensor, axes: Sequence[int], where: ArrayLike | None = None) -> ArrayLike | None:
@@ -79,25 +47,28 @@ def _over_axes(
     data, mask, *others = (None if each is None else next(aligned) for each in given)
     assert data is not None
     real = real_part(data, _axes(axis, data.ndim), raw(mask))
-    return padded(normalize(raw(data), *map(raw, others), axis=axis, where=real, **options), data.shape)
+    return with_unread_padding(normalize(raw(data), *map(raw, others), axis=axis, where=real, **options), data.shape)
 
 
 def _over_images(
-    normalize: Callable[..., Array],
+    _: object,
     x: TensorLike,
-    *weights: TensorLike | None,
-    channels_last: bool,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    *,
     where: TensorLike | None,
-    **options: object,
+    groups: int | None = None,
+    **options: Any,
 ) -> Tensor:
     """The padding rule for statistics of each sample, with weights for each channel."""
     x = as_tensor(x)
-    require_static(x, [_channel_axis(raw(x), channels_last)])
-    for weight in weights:
-        require_static(weight)
+    require_static(x, [_channel_axis(raw(x), options["channels_last"])])
+    require_static(scale)
+    require_static(bias)
     data, mask = (x, None) if where is None else align(x, as_tensor(where))[0]
-    real = real_part(data, range(1, data.ndim), raw(mask))
-    return padded(normalize(raw(data), *weights, channels_last=channels_last, where=real, **options), data.shape)
+    sizes = true_sizes(data.shape) if mask is None else ()
+    real = None if sizes else real_part(data, range(1, data.ndim), raw(mask))
+    return padded(_by_groups(raw(data), scale, bias, real, sizes, groups=groups, **options), data.shape)
 
 
 @operator("axis", "keepdims", padding=aware)
@@ -137,7 +108,7 @@ def layer_norm(
     >>> jaxops.layer_norm(jnp.array([1.0, 3.0]), epsilon=0.0)
     Array([-1.,  1.], dtype=float32)
     """
-    return _normalized(jnp.asarray(x), scale, bias, _axes(axis, jnp.ndim(x)), epsilon, where, centred=True)
+    return _normalized(jnp.asarray(x), scale, bias, Normalize(_axes(axis, jnp.ndim(x)), epsilon, True), where)
 
 
 @operator("axis", "epsilon", padding=_over_axes)
@@ -154,64 +125,30 @@ def rms_norm(
     >>> jaxops.rms_norm(jnp.array([2.0, -2.0]), jnp.array([1.0, 3.0]), epsilon=0.0)
     Array([ 1., -3.], dtype=float32)
     """
-    return _normalized(jnp.asarray(x), scale, None, _axes(axis, jnp.ndim(x)), epsilon, where, centred=False)
+    return _normalized(jnp.asarray(x), scale, None, Normalize(_axes(axis, jnp.ndim(x)), epsilon, False), where)
 
 
-def _standardized_rows(x: Array, epsilon: float, centred: bool) -> Array:
-    """The form that XLA makes one kernel of on a GPU, where `exact_divide` would cut it into five.
-
-    Its mean multiplies by a rounded reciprocal. A second one, which costs no memory traffic, takes that error out.
-    """
-    x = widened_floats(x)
-    for _ in range(2 * centred):
-        x -= jnp.mean(x, -1, keepdims=True)
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
-
-
-def _standardized(x: Array, axes: Sequence[int], epsilon: float, where: ArrayLike | None, centred: bool) -> Array:
-    if current_platform() == "gpu" and where is None and tuple(axes) == (x.ndim - 1,):
-        return _standardized_rows(x, epsilon, centred)
-    if centred:
-        difference, _, variance = centred_moments(x, axes, where)
-        return difference * lax.rsqrt(variance + epsilon)
-    wide = _masked(widened_floats(x), where)
-    return wide * lax.rsqrt(_mean(wide * wide, axes, where) + epsilon)
+def _fitted(name: str, value: ArrayLike | None, x: Array) -> Array | None:
+    if value is None:
+        return None
+    shape = jnp.shape(value)
+    if len(shape) > x.ndim or any(a not in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to the input's shape {x.shape}, got {shape}")
+    return lax.broadcast_to_rank(jnp.asarray(value), x.ndim)
 
 
 def _normalized(
     x: Array,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
-    axes: Sequence[int],
-    epsilon: float,
+    operation: Normalize,
     where: ArrayLike | None,
-    *,
-    centred: bool,
+    sizes: TrueSizes = (),
 ) -> Array:
-    if where is None and (steps := row_steps(x.shape, x.dtype, scale, bias, axes)) is not None:
-        return normalize_rows(x, steps, None, epsilon=epsilon, centred=centred)
-    return _affine(_standardized(x, axes, epsilon, where, centred), scale, bias).astype(x.dtype)
-
-
-def row_steps(
-    shape: tuple[int, ...], dtype: jnp.dtype, scale: ArrayLike | None, bias: ArrayLike | None, axes: Sequence[int]
-) -> Epilogue | None:
-    """The scale and the bias as an epilogue, if `normalize_rows` can do the work."""
-    given = {kind: each for kind, each in (("multiply", scale), ("add", bias)) if each is not None}
-    if list(axes) != [len(shape) - 1] or any(jnp.shape(each) != shape[-1:] for each in given.values()):
-        return None
-    return (
-        tuple(Step(kind, operand=jnp.asarray(each)) for kind, each in given.items())
-        if rows.suits(shape, dtype)
-        else None
-    )
-
-
-@operator("epsilon", "centred")
-def normalize_rows(x: Array, epilogue: Epilogue, sizes: Array | None, *, epsilon: float, centred: bool) -> Array:
-    return rows.normalize(
-        x, epilogue, sizes, lambda x: _standardized(x, [-1], epsilon, None, centred), epsilon=epsilon, centred=centred
-    )
+    if not is_float(x.dtype):
+        raise ValueError(f"expected a floating-point array, got {x.dtype}")
+    operands = x, _fitted("scale", scale, x), _fitted("bias", bias, x)
+    return operation(*operands, *sizes) if where is None else operation.where(*operands, where)
 
 
 @operator("groups", "epsilon", "channels_last", padding=_over_images)
@@ -233,42 +170,29 @@ def group_norm(
     >>> jaxops.group_norm(jnp.array([[1.0, 3.0, 8.0, 0.0]]), groups=2, epsilon=0.0)
     Array([[-1.,  1.,  1., -1.]], dtype=float32)
     """
-    x = jnp.asarray(x)
-    axis = _channel_axis(x, channels_last)
-    channels = x.shape[axis]
-    if groups < 1 or channels % groups:
-        raise ValueError(f"groups must divide the {channels} channels, got {groups}")
-    if channels_last and where is None and (steps := group_steps(x.shape, x.dtype, scale, bias, groups)) is not None:
-        return normalize_groups(x, steps, None, groups=groups, epsilon=epsilon)
-    return _by_groups(x, scale, bias, where, groups, epsilon, axis)
+    return _by_groups(x, scale, bias, where, (), groups=groups, epsilon=epsilon, channels_last=channels_last)
 
 
-def group_steps(
-    shape: tuple[int, ...], dtype: jnp.dtype, scale: ArrayLike | None, bias: ArrayLike | None, groups: int
-) -> Epilogue | None:
-    """The scale and the bias as an epilogue, if `normalize_groups` can do the work. The channels are last."""
-    is_image = len(shape) > 2 and groups > 0 and isinstance(shape[-1], int) and shape[-1] % groups == 0
-    return row_steps(shape, dtype, scale, bias, [len(shape) - 1]) if is_image else None
-
-
-@operator("groups", "epsilon")
-def normalize_groups(x: Array, epilogue: Epilogue, sizes: Array | None, *, groups: int, epsilon: float) -> Array:
-    def standardize(x: Array, where: Array | None) -> Array:
-        return _by_groups(widened_floats(x), None, None, where, groups, epsilon, x.ndim - 1)
-
-    return rows.normalize_groups(x, epilogue, sizes, standardize, groups=groups, epsilon=epsilon)
-
-
+@operator("groups", "epsilon", "channels_last")
+@lowered
 def _by_groups(
-    x: Array,
+    x: ArrayLike,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
     where: ArrayLike | None,
-    groups: int,
+    sizes: TrueSizes,
+    *,
+    groups: int | None,
     epsilon: float,
-    axis: int,
+    channels_last: bool,
 ) -> Array:
+    """Without `groups`, each channel is one."""
+    x = jnp.asarray(x)
+    axis = _channel_axis(x, channels_last)
     channels = x.shape[axis]
+    groups = max(channels, 1) if groups is None else groups
+    if groups < 1 or channels % groups:
+        raise ValueError(f"groups must divide the {channels} channels, got {groups}")
     split = (groups, channels // groups)
 
     def grouped(array: Array) -> Array:
@@ -281,13 +205,13 @@ def _by_groups(
             raise ValueError(f"{name} must have the shape ({channels},), got {jnp.shape(value)}")
         return None if value is None else jnp.reshape(value, split + (1,) * (x.ndim - 1 - axis))
 
-    return layer_norm(
+    return _normalized(
         grouped(x),
         per_channel("scale", scale),
         per_channel("bias", bias),
-        axis=[each for each in range(1, x.ndim + 1) if each != axis],
-        epsilon=epsilon,
-        where=None if where is None else grouped(lax.broadcast_to_rank(jnp.asarray(where), x.ndim)),
+        Normalize(tuple(each for each in range(1, x.ndim + 1) if each != axis), epsilon, True),
+        None if where is None else grouped(lax.broadcast_to_rank(jnp.asarray(where), x.ndim)),
+        sizes and [*sizes[:axis], None, *sizes[axis:]],
     ).reshape(x.shape)
 
 
@@ -307,8 +231,7 @@ def instance_norm(
     Array([[[-1.,  1.],
             [ 1., -1.]]], dtype=float32)
     """
-    groups = max(jnp.shape(x)[_channel_axis(x, channels_last)], 1)
-    return group_norm(x, scale, bias, groups=groups, epsilon=epsilon, channels_last=channels_last, where=where)
+    return _by_groups(x, scale, bias, where, (), groups=None, epsilon=epsilon, channels_last=channels_last)
 
 
 def _channel_axis(x: ArrayLike, channels_last: bool) -> int:

@@ -1,10 +1,9 @@
 """Giving the same elements another shape or order, and repeating them."""
 
-import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
@@ -15,7 +14,8 @@ from jaxops._core.rules import aware
 from jaxops._core.shapes import permutation, reshaped, unsqueezed
 from jaxops._core.size import Dim, Size, hint
 from jaxops._core.size_trace import active_trace
-from jaxops._kernels.cpu import layout
+from jaxops._lower.deferred import lowered
+from jaxops._primitives.joining import CloseUp
 
 
 @operator("shape", padding=aware)
@@ -64,18 +64,16 @@ def concatenate(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
     tensors = [as_tensor(x) for x in arrays]
     if len({x.dtype for x in tensors}) > 1:
         tensors = [x.astype(jnp.result_type(*map(raw, tensors))) for x in tensors]
-    return concatenate_padded(tensors, normalize_axis(axis, tensors[0].ndim), layout.concatenate, _close_up)
+    return concatenate_padded(tensors, normalize_axis(axis, tensors[0].ndim), _joined, _close_up)
+
+
+@lowered
+def _joined(arrays: Sequence[Array], axis: int) -> Array:
+    return lax.concatenate(arrays, axis)
 
 
 def _close_up(arrays: Sequence[Array], sizes: Array, *, axis: int) -> Array:
-    if active_trace().skips_padding:
-        return _close_up_quickly(arrays, sizes, axis=axis)
-    return closed_up(arrays, sizes, axis=axis)
-
-
-@operator("axis", padding=None)
-def _close_up_quickly(arrays: Sequence[Array], sizes: Array, *, axis: int) -> Array:
-    return layout.concatenate_real(arrays, sizes, axis, functools.partial(closed_up, axis=axis))
+    return CloseUp(axis)(sizes, *arrays) if active_trace().skips_padding else closed_up(arrays, sizes, axis=axis)
 
 
 @operator("axis", padding=aware)

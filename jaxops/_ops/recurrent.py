@@ -9,21 +9,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core import control
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, is_padded, match, on_device, padded, raw, require_static
-from jaxops._kernels.cpu import dense
-from jaxops._kernels.cpu import recurrent as native
-from jaxops._kernels.epilogue import with_bias
-from jaxops._kernels.kinds import MATMUL
-from jaxops._kernels.problems import Dense
 from jaxops._ops.contraction import matmul
+from jaxops._primitives.recurrence import Cell, GatedCell, MemoryCell, Recurrence, State, live_steps
 
 __all__ = ["gru", "lstm", "rnn"]
 
 Activation = Callable[[Array], Array]
-State = tuple[Array, ...]
 
 
 def over_time(
@@ -85,11 +79,7 @@ def rnn(
     Array([1., 2., 3.], dtype=float32)
     """
     layer = _Layer(x, weights, recurrent_weights, bias, lengths, gates=1)
-
-    def step(projected: Array, recurrent: Array, _: None, hidden: Array) -> State:
-        return (activation(_clipped(projected + matmul(hidden, recurrent), clip)),)
-
-    outputs, (hidden,) = layer.scan(step, [layer.state("initial_hidden", initial_hidden)], reverse)
+    outputs, hidden = layer.scan(Cell((activation,), clip), None, reverse, initial_hidden=initial_hidden)
     return outputs, hidden
 
 
@@ -121,25 +111,9 @@ def gru(
     ((5, 2, 4), (2, 4))
     """
     layer = _Layer(x, weights, recurrent_weights, bias, lengths, gates=3)
-    gate, squash = _counted(activations, 2)
-    cut = [2 * layer.hidden]
+    cell = GatedCell(_counted(activations, 2), clip, linear_before_reset)
     inner_bias = layer.operand("recurrent_bias", recurrent_bias, (3 * layer.hidden,))
-
-    def step(projected: Array, recurrent: Array, inner_bias: Array, hidden: Array) -> State:
-        gates, candidate = jnp.split(projected, cut, 1)
-        gate_bias, candidate_bias = jnp.split(inner_bias[None], cut, 1)
-        gate_weights, candidate_weights = jnp.split(recurrent, cut, 1)
-        if linear_before_reset:
-            recalled_gates, recalled = jnp.split(matmul(hidden, recurrent) + inner_bias[None], cut, 1)
-        else:
-            recalled_gates = matmul(hidden, gate_weights) + gate_bias
-        update, reset = jnp.split(gate(_clipped(gates + recalled_gates, clip)), 2, 1)
-        kept = reset * recalled if linear_before_reset else matmul(reset * hidden, candidate_weights) + candidate_bias
-        return ((1 - update) * squash(_clipped(candidate + kept, clip)) + update * hidden,)
-
-    is_usual = linear_before_reset and clip is None and (gate, squash) == (jax.nn.sigmoid, jnp.tanh)
-    initial = [layer.state("initial_hidden", initial_hidden)]
-    outputs, (hidden,) = layer.scan(step, initial, reverse, inner_bias, is_usual=is_usual)
+    outputs, hidden = layer.scan(cell, inner_bias, reverse, initial_hidden=initial_hidden)
     return outputs, hidden
 
 
@@ -176,38 +150,16 @@ def lstm(
     ((5, 2, 4), (2, 4))
     """
     layer = _Layer(x, weights, recurrent_weights, bias, lengths, gates=4)
-    gate, squash, emit = _counted(activations, 3)
-    peeps = jnp.split(layer.operand("peepholes", peepholes, (3 * layer.hidden,))[None], 3, 1)
-
-    def step(projected: Array, recurrent: Array, _: None, hidden: Array, cell: Array) -> State:
-        parts = jnp.split(projected + matmul(hidden, recurrent), 4, 1)
-
-        def opened(at: int, cell: Array) -> Array:
-            return gate(_clipped(parts[at] if peepholes is None else parts[at] + peeps[at] * cell, clip))
-
-        admit = opened(0, cell)
-        cell = (1 - admit if couple_gates else opened(2, cell)) * cell + admit * squash(_clipped(parts[3], clip))
-        return opened(1, cell) * emit(cell), cell
-
-    initial = [layer.state("initial_hidden", initial_hidden), layer.state("initial_cell", initial_cell)]
-    is_plain = peepholes is None and clip is None and not couple_gates
-    is_usual = is_plain and (gate, squash, emit) == (jax.nn.sigmoid, jnp.tanh, jnp.tanh)
-    outputs, (hidden, cell) = layer.scan(step, initial, reverse, is_usual=is_usual)
+    step = MemoryCell(_counted(activations, 3), clip, couple_gates, peepholes is not None)
+    peeps = None if peepholes is None else layer.operand("peepholes", peepholes, (3 * layer.hidden,))
+    outputs, hidden, cell = layer.scan(step, peeps, reverse, initial_hidden=initial_hidden, initial_cell=initial_cell)
     return outputs, hidden, cell
 
 
-def _clipped(x: Array, bound: float | None) -> Array:
-    return x if bound is None else jnp.clip(x, -bound, bound)
-
-
-def _live(steps: int, lengths: Array) -> Array:
-    return jnp.arange(steps, dtype=jnp.int32)[:, None, None] < lengths[None, :, None]
-
-
-def _counted(activations: Sequence[Activation], count: int) -> Sequence[Activation]:
+def _counted(activations: Sequence[Activation], count: int) -> tuple[Activation, ...]:
     if len(activations) != count:
         raise ValueError(f"expected {count} activations, got {len(activations)}")
-    return activations
+    return tuple(activations)
 
 
 class _Layer:
@@ -216,8 +168,8 @@ class _Layer:
     def __init__(
         self,
         x: ArrayLike,
-        weights: Any,
-        recurrent: Any,
+        weights: ArrayLike,
+        recurrent: ArrayLike,
         bias: ArrayLike | None,
         lengths: ArrayLike | None,
         *,
@@ -226,29 +178,21 @@ class _Layer:
         x, shape = jnp.asarray(x), np.shape(recurrent)
         if x.ndim != 3 or len(shape) != 2:
             raise ValueError(f"x must have 3 dimensions and recurrent_weights 2, got {x.shape} and {shape}")
-        is_packed = isinstance(recurrent, native.Packed)  # both are, then
-        self._dtype = x.dtype if is_packed else jnp.result_type(x, weights, recurrent, float)
+        self._dtype = jnp.result_type(x, weights, recurrent, float)
         self._working = jnp.promote_types(self._dtype, jnp.float32)
         steps, self._batch, features = x.shape
         self.hidden = shape[0]
         width = gates * self.hidden
-        self._recurrent = (
-            recurrent.panels if is_packed else self.operand("recurrent_weights", recurrent, (self.hidden, width))
-        )
+        self._recurrent = self.operand("recurrent_weights", recurrent, (self.hidden, width))
         self._lengths = None
         if lengths is not None:
             if (lengths := jnp.asarray(lengths)).shape != (self._batch,):
                 raise ValueError(f"lengths must have shape {(self._batch,)}, got {lengths.shape}")
             self._lengths = lengths.astype(jnp.int32)
-            x = jnp.where(_live(steps, self._lengths), x, 0)
-        problem = Dense(x.shape[:-1], features, width, np.dtype(self._working), constant=is_packed)
-        if is_packed:
-            kernel, prepared = dense.NATIVE, weights.panels
-        else:
-            kernel = MATMUL.choose(problem)
-            prepared = kernel.prepare(self.operand("weights", weights, (features, width)), problem=problem)
-        epilogue = with_bias(None if bias is None else self.operand("bias", bias, (width,)))
-        self._projected = kernel.apply(x.astype(self._working), prepared, epilogue, None, problem)
+            x = jnp.where(live_steps(steps, self._lengths), x, 0)
+        offsets = None if bias is None else self.operand("bias", bias, (width,))
+        matrix = self.operand("weights", weights, (features, width))
+        self._projected = matmul(x.astype(self._working), matrix, bias=offsets)
 
     def operand(self, name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> Array:
         array = jnp.zeros(shape, self._working) if value is None else jnp.asarray(value, self._working)
@@ -256,41 +200,11 @@ class _Layer:
             raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
         return array
 
-    def state(self, name: str, value: ArrayLike | None) -> Array:
-        return self.operand(name, value, (self._batch, self.hidden))
-
-    def scan(
-        self,
-        step: Callable[..., State],
-        initial: Sequence[Array],
-        reverse: bool,
-        bias: Array | None = None,
-        *,
-        is_usual: bool = False,
-    ) -> tuple[Array, State]:
-        """Run `step(projected, recurrent weights, bias, *state)`. The CPU's kernel knows a step that `is_usual`."""
-
-        def definition(
-            projected: Array, recurrent: Array, bias: Array | None, initial: State, lengths: Array | None
-        ) -> State:
-            """Going backwards, a row's state waits until its last real step comes, so nothing needs reversing."""
-
-            def advance(state: State, inputs: tuple[Array, Array | None]) -> tuple[State, Array]:
-                rows, live = inputs
-                new = step(rows, recurrent, bias, *state)
-                if live is None:
-                    return new, new[0]
-                kept = tuple(jnp.where(live, *pair) for pair in zip(new, state, strict=True))
-                return kept, jnp.where(live, new[0], 0)
-
-            live = None if lengths is None else _live(projected.shape[0], lengths)
-            last, outputs = control.scan(advance, initial, (projected, live), reverse=reverse)
-            return outputs, *last
-
-        rest = (bias, tuple(initial), self._lengths)
-        if is_usual and native.suits(self._projected.dtype, *self._projected.shape):
-            outputs, *last = native.scan(self._projected, self._recurrent, *rest, definition, reverse=reverse)
-        else:
-            matrix = self._recurrent if self._recurrent.ndim == 2 else native.from_gates(self._recurrent, self.hidden)
-            outputs, *last = definition(self._projected, matrix, *rest)
-        return outputs.astype(self._dtype), tuple(each.astype(self._dtype) for each in last)
+    def scan(self, cell: Cell, extra: Array | None, reverse: bool, **initial: ArrayLike | None) -> State:
+        """The outputs and the last state."""
+        state = [self.operand(name, value, (self._batch, self.hidden)) for name, value in initial.items()]
+        loop = Recurrence(cell, reverse)
+        results = (loop if cell.is_usual else loop.define)(
+            self._projected, self._recurrent, extra, self._lengths, *state
+        )
+        return tuple(each.astype(self._dtype) for each in results)

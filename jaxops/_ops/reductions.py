@@ -17,12 +17,10 @@ from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, holds, mapped, on_device, padded, positions, raw
 from jaxops._core.rules import Axis, aware, reducing
 from jaxops._core.shapes import reduced
-from jaxops._kernels.cpu import rows
+from jaxops._core.true_sizes import true_sizes
 from jaxops._ops.casting import is_float, widened, widened_floats
-from jaxops._ops.layers.pending import true_sizes
 from jaxops._ops.rearranging import reshape
-
-_WORTH_A_KERNEL = 2**13  # elements
+from jaxops._primitives.statistics import Sum
 
 
 def extreme_value(dtype: DTypeLike, *, largest: bool) -> np.ndarray:
@@ -136,12 +134,10 @@ def reduce_mean(x: TensorLike, axis: Axis = None, *, keepdims: bool = False, dty
 
 
 def _total(x: Tensor, axes: tuple[int, ...], dtype: np.dtype | None) -> Array:
-    """The sum over `axes`, which are kept. A kernel takes whole images with their channels last."""
-    held = raw(x).shape
-    is_image = axes and sorted(axes) == list(range(1, x.ndim - 1)) and x.dtype == dtype == np.float32
-    if is_image and rows.suits(held, x.dtype) and math.prod(held) >= _WORTH_A_KERNEL:
-        sizes = true_sizes(x)
-        return jnp.expand_dims(rows.sum_places(fill(x, 0, axes) if sizes is None else raw(x), sizes), axes)
+    """The sum over `axes`, which are kept."""
+    if axes and x.dtype == dtype == np.float32:
+        sizes = true_sizes(x.shape)
+        return Sum(tuple(sorted(axes)))(raw(x) if sizes else fill(x, 0, axes), *sizes)
     data = widened(summable(fill(x, 0, axes)))
     return jnp.sum(data if dtype is None else data.astype(dtype), axes, keepdims=True)
 

@@ -11,8 +11,9 @@ from jaxops._core.padding import as_tensor, fill, padded, raw
 from jaxops._core.rules import aware
 from jaxops._core.windows import Window
 from jaxops._ops.casting import widened_floats
-from jaxops._ops.normalization import centred_moments, real_part
+from jaxops._ops.normalization import real_part
 from jaxops._ops.window_reductions import window_sum
+from jaxops._primitives.statistics import centred_moments
 
 __all__ = ["local_response_norm", "lp_normalize", "mean_variance_norm"]
 
@@ -65,7 +66,7 @@ def mean_variance_norm(x: TensorLike, axis: int | Sequence[int] | None = -1, *, 
     """
     x = as_tensor(x)
     axes = chosen_axes(axis, x.ndim)
-    centred, _, variance = centred_moments(raw(x), axes, real_part(x, axes))
+    centred, _, variance = centred_moments(widened_floats(raw(x)), axes, real_part(x, axes))
     # The square root's slope at zero is infinite, and would turn a constant slice's gradient into NaN.
     deviation = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
     return padded((centred / (deviation + epsilon)).astype(jnp.result_type(x.dtype, float)), x.shape)

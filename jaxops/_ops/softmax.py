@@ -1,18 +1,17 @@
 """Softmax and its relatives."""
 
-import functools
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.axes import chosen_axes
 from jaxops._core.jit import operator
 from jaxops._core.rules import Axis, along
-from jaxops._kernels.cpu import rows
-from jaxops._ops.casting import is_float, widened
+from jaxops._ops.casting import is_float
 from jaxops._ops.reductions import least_value
+from jaxops._primitives.statistics import Softmax
 
 
 @operator("axis", padding=along(least_value))
@@ -22,7 +21,7 @@ def softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     >>> jaxops.softmax(jnp.array([3.0, -jnp.inf, 3.0]))
     Array([0.5, 0. , 0.5], dtype=float32)
     """
-    return _by_best_kernel(jnp.asarray(x), axis, log=False)
+    return _softmax(jnp.asarray(x), axis, log=False)
 
 
 @operator("axis", padding=along(least_value))
@@ -32,30 +31,13 @@ def log_softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     >>> jaxops.log_softmax(jnp.array([1000.0, 0.0]))
     Array([    0., -1000.], dtype=float32)
     """
-    return _by_best_kernel(jnp.asarray(x), axis, log=True)
+    return _softmax(jnp.asarray(x), axis, log=True)
 
 
-def _by_best_kernel(x: Array, axis: Axis, *, log: bool) -> Array:
+def _softmax(x: Array, axis: Axis, *, log: bool) -> Array:
     if not is_float(x.dtype):
         raise ValueError(f"x must hold floating-point numbers, got {x.dtype}")
-    axes = chosen_axes(axis, x.ndim)
-    definition = functools.partial(_softmax, axes=axes, log=log)
-    if axes == (x.ndim - 1,) and rows.suits(x.shape, x.dtype):
-        return rows.softmax(x, definition, log=log)
-    return definition(x)
-
-
-def _softmax(x: Array, *, axes: tuple[int, ...], log: bool) -> Array:
-    wide = widened(x)
-    # A maximum that loses a NaN does no harm: the sum finds it again.
-    shifted = wide - jnp.max(lax.stop_gradient(wide), axes, keepdims=True, initial=-jnp.inf)
-    weights = jnp.exp(shifted)
-    if not log:
-        return (weights * (1 / jnp.sum(weights, axes, keepdims=True))).astype(jnp.result_type(x))
-    # The maximum's own 1 stays out of the sum, where it would absorb the digits of a near-certain class.
-    peaks = (shifted == 0).astype(wide.dtype)
-    others = jnp.sum(weights - peaks, axes, keepdims=True) + (jnp.sum(peaks, axes, keepdims=True) - 1)
-    return (shifted - jnp.log1p(others)).astype(jnp.result_type(x))
+    return Softmax(tuple(sorted(chosen_axes(axis, x.ndim))), log)(x)
 
 
 @operator("axis", padding=along(least_value))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,15 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxops._core.arithmetic import exact_divide, rounded
 from jaxops._core.jit import operator
-from jaxops._core.settings import current_platform
 from jaxops._core.size import Dim
 from jaxops._core.windows import Window
-from jaxops._kernels.cpu import pooling
 from jaxops._ops.casting import widened_floats
-from jaxops._ops.reductions import extreme_value
-
-T = TypeVar("T")
-_MOST_TAPS = 16  # for one pass of shifted slices, which XLA vectorises on a CPU as it does not reduce_window
+from jaxops._primitives.images import Pool
 
 
 def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[int, ...]:
@@ -28,50 +22,21 @@ def _result_shape(x: Array, window: Window, first_axis: int) -> tuple[int, ...]:
     return (*x.shape[:first_axis], *window.output_sizes(x.shape[first_axis:end]), *x.shape[end:])
 
 
-def _reduce(
-    x: Array, combine: Callable[..., Array], identity: ArrayLike, window: Window, first_axis: int, divisor: int = 1
-) -> Array:
+def _reduce(x: Array, window: Window, first_axis: int, *, maximum: bool, divisor: int = 1) -> Array:
     if 0 in (shape := _result_shape(x, window, first_axis)):
         return jnp.zeros(shape, x.dtype)
-    window = window.trimmed(x.shape[first_axis : first_axis + len(window.kernel)])
-
-    def definition(x: Array) -> Array:
-        y = _define(x, combine, identity, window, first_axis)
-        return y if divisor == 1 else rounded(exact_divide(y, np.array(divisor, y.dtype)))
-
-    if pooling.suits(x, window, first_axis, maximum=combine is lax.max):
-        return pooling.pool(x, window, definition, maximum=combine is lax.max, divisor=divisor)
-    return definition(x)
-
-
-def _define(x: Array, combine: Callable[..., Array], identity: ArrayLike, window: Window, first_axis: int) -> Array:
-    on_cpu = current_platform() == "cpu"
-    # JAX has no gradient for a dilated reduce_window of max.
-    if (on_cpu and max(window.kernel) <= _MOST_TAPS) or (combine is lax.max and max(window.dilations) > 1):
-        whole = math.prod(window.kernel) <= _MOST_TAPS
-        for axis, part in enumerate([window] if whole else map(window.along, range(len(window.kernel))), first_axis):
-            x = functools.reduce(combine, part.taps(x, identity, first_axis=axis))
-        return x
-
-    def spread(values: Sequence[T], other: T) -> list[T]:
-        return [other] * first_axis + list(values) + [other] * (x.ndim - first_axis - len(values))
-
-    sizes, strides, dilations = (spread(each, 1) for each in (window.kernel, window.strides, window.dilations))
-    geometry = (sizes, strides, spread(window.pads, (0, 0)), None, dilations)
-    y = lax.reduce_window(x, identity, combine, *geometry)
-    if on_cpu and combine is lax.max and jnp.issubdtype(x.dtype, jnp.floating):  # a long max can lose a NaN there
-        y = jnp.where(lax.reduce_window(jnp.isnan(x), False, lax.bitwise_or, *geometry), jnp.nan, y)
-    return y
+    end = first_axis + len(window.kernel)
+    return Pool(window.trimmed(x.shape[first_axis:end]).among(first_axis, x.ndim - end), maximum, divisor)(x)
 
 
 @operator("window", "first_axis")
 def window_max(x: Array, *, window: Window, first_axis: int) -> Array:
-    return _reduce(x, lax.max, np.asarray(extreme_value(x.dtype, largest=False), x.dtype), window, first_axis)
+    return _reduce(x, window, first_axis, maximum=True)
 
 
 @operator("window", "first_axis")
 def window_sum(x: Array, *, window: Window, first_axis: int) -> Array:
-    return _reduce(x, lax.add, np.zeros((), x.dtype), window, first_axis)
+    return _reduce(x, window, first_axis, maximum=False)
 
 
 @operator("window", "first_axis")
@@ -87,7 +52,7 @@ def window_argmax(x: Array, labels: Array, *, window: Window, first_axis: int) -
 
     x, window = lax.stop_gradient(x), window.trimmed(x.shape[first_axis : first_axis + len(window.kernel)])
     for axis in reversed(range(len(window.kernel))):
-        taps = functools.partial(window.along(axis).taps, first_axis=first_axis + axis)
+        taps = functools.partial(window.along([axis]).taps, first_axis=first_axis + axis)
         x, labels = functools.reduce(better, zip(taps(x), taps(labels, -1), strict=True))
     return labels
 
@@ -112,7 +77,7 @@ def window_mean(
 ) -> Array:
     wide = widened_floats(x)
     if all(ends is None for ends in counted):
-        total = _reduce(wide, lax.add, np.zeros((), wide.dtype), window, first_axis, math.prod(window.kernel))
+        total = _reduce(wide, window, first_axis, maximum=False, divisor=math.prod(window.kernel))
         return total.astype(x.dtype)
     total = window_sum(wide, window=window, first_axis=first_axis)
     count = jnp.ones((1,) * x.ndim, np.int32)

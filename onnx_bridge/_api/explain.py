@@ -19,6 +19,7 @@ class StageReport(TypedDict):
     padding_share: float
     padded: dict[str, list[int]]
     exact: dict[str, str]
+    kernels: list[str]  # of the newest executable
 
 
 class HostReport(TypedDict):
@@ -60,6 +61,7 @@ def describe_stage(stage: Stage) -> StageReport:
         "padding_share": statistics.padding / max(statistics.calls, 1),
         "padded": {name: sorted(sizes) for name, sizes in padded.items()},
         "exact": {each.names[at]: why for each in histories.values() for at, why in each.pinned.items()},
+        "kernels": [line for each in stage.cache.executables[-1:] for line in each.metadata.kernels],
     }
 
 
@@ -78,6 +80,7 @@ def step_lines(steps: list[StageReport | HostReport], indent: str = "") -> Itera
             yield f"{indent}  cut because {step['cause']}"
         yield from (f"{indent}  padded: {name} to {sizes}" for name, sizes in step["padded"].items())
         yield from (f"{indent}  exact: {name}, because {why}" for name, why in step["exact"].items())
+        yield from (f"{indent}  {line}" for each in step["kernels"] for line in each.splitlines())
 
 
 def _figures(stage: StageReport) -> Iterator[str]:

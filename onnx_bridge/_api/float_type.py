@@ -22,8 +22,6 @@ from onnx_bridge._graph.nodes import Graph, Model, Node
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._tracing.evaluator import device_value
-from onnx_bridge._tracing.pending import computed
-from onnx_bridge._tracing.values import Transposed
 
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 
@@ -102,8 +100,7 @@ def converted(value: Value, dtype: np.dtype) -> Value:
         return value
     if isinstance(value, np.ndarray):
         return converted_array(value, dtype)
-    if isinstance(value := device_value(computed(value)), Transposed):
-        return Transposed(converted(value.base, dtype), value.permutation, value.preferred)
+    value = device_value(value)
     return padded(converted_array(raw(value), dtype), value.shape)
 
 

@@ -11,7 +11,17 @@ import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import Size, Tensor, call_auto_sharded, is_padded, on_device, resolved, spoiled, vary_together
+from jaxops.extend import (
+    Size,
+    Tensor,
+    call_auto_sharded,
+    is_padded,
+    lowered,
+    on_device,
+    resolved,
+    spoiled,
+    vary_together,
+)
 from onnx_bridge._api import float_type
 from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
@@ -58,7 +68,7 @@ class PureGraph:
         self._unrolled = [
             node for node in self.graph.all_nodes() if any(shaping.intersection(body.inputs) for body in node.subgraphs)
         ]
-        self.jitted = jax.jit(lambda values, key: call_auto_sharded(self._forward, (values, key)))
+        self.jitted = jax.jit(lambda values, key: call_auto_sharded(lowered(self._forward), (values, key)))
 
     def __reduce__(self) -> tuple[type["PureGraph"], tuple[object, ...]]:
         return PureGraph, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
@@ -85,7 +95,7 @@ class PureGraph:
             if dtype is not None:
                 converted = (name for name in graph.inputs if name in given and name not in self.exact)
                 values.update({name: float_type.converted(given[name], dtype) for name in converted})
-            evaluate(graph.nodes, values, graph.outputs)
+            evaluate(graph.nodes, values)
             results = [_output(name, values[value]) for name, value in zip(self.outputs, graph.outputs, strict=True)]
             results = results if dtype is None else float_type.converted(results, dtype)
             results = jax.tree.map(_off_tape, results, is_leaf=is_padded)

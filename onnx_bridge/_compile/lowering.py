@@ -12,7 +12,20 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
-from jaxops.extend import Dim, NeedsExact, ShapePass, Size, equal, is_padded, padded, raw, resolved, unwritten
+from jaxops.extend import (
+    Dim,
+    NeedsExact,
+    Program,
+    ShapePass,
+    Size,
+    equal,
+    is_padded,
+    padded,
+    raw,
+    resolved,
+    unwritten,
+    will_be_lowered,
+)
 from onnx_bridge._compile import disk_cache, workspace
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
 from onnx_bridge._compile.capacities import Fit, derived_capacity
@@ -26,7 +39,6 @@ from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.types import HostArray
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.evaluator import evaluate
 from onnx_bridge._tracing.trace import NeedsCut, Trace
 from onnx_bridge._tracing.values import SizeArray, size_array
@@ -163,7 +175,7 @@ class _Tracer:
     def trace(self) -> ClosedJaxpr:
         state = self.state
         try:
-            with state.active():
+            with state.active(), will_be_lowered(True):
                 return _traced(self._stage, self._types)
         except NeedsExact as error:
             places = dict(zip((root.index for root in self._roots), self._capacities, strict=True))
@@ -180,7 +192,7 @@ class _Tracer:
         state.key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         values = ChainMap(self._inputs(root_values, tensors), self._environment.model.constants)
         state.donated = {name: values[name] for name in self._arguments.donated if name in plan.inputs}
-        evaluate(plan.nodes, values, plan.outputs)
+        evaluate(plan.nodes, values)
         self._largest, self._work = survey(plan.nodes, values)
         arrays = self._outputs([values[name] for name in plan.outputs])
         arrays += [state.fault_so_far()] if state.checks else []
@@ -212,7 +224,7 @@ class _Tracer:
         """The arrays that the device returns. It records how to build the outputs from those and the sizes."""
         leaves, self._structure = jax.tree.flatten(outputs, is_padded)
         arrays: list[Array] = []
-        for leaf in map(layouts.settled, leaves):
+        for leaf in leaves:
             if isinstance(leaf, SizeArray):
                 self._leaves.append(Leaf("sizes", len(self._constants), self._entries(leaf.items.flat)))
                 self._constants.append(np.zeros(leaf.shape, leaf.dtype))
@@ -237,7 +249,7 @@ class _Tracer:
             self._sizes.append(item)
         return tuple(entries)
 
-    def _metadata(self) -> StageMetadata:
+    def _metadata(self, kernels: list[str]) -> StageMetadata:
         state = self.state
         derived = [
             Derived(f"the result of {node.origin}", *self._entries([size]), room)  # type: ignore[call-arg, arg-type]
@@ -260,25 +272,25 @@ class _Tracer:
             self._largest,
             self._work,
             self._borrows,
+            kernels,
         )
 
     def lower(self, traced: ClosedJaxpr) -> LoweredStage:
         """Lower with the weights that the trace met as arguments, so that no executable holds a copy."""
         plan, environment, jaxpr = self._plan, self._environment, traced.jaxpr
         placement = environment.placement
-        resident = {at: each for at, each in enumerate(traced.consts) if environment.weights.holds(each)}
-        embedded = [None if at in resident else each for at, each in enumerate(traced.consts)]
-        count, blocks = len(self._types), workspace.BLOCKS if self._borrows else ()
+        program = Program(traced, environment.weights.prepare)
+        resident = {at: each for at, each in enumerate(program.weights) if environment.weights.holds(each)}
+        places, count, blocks = list(resident), len(self._types), workspace.BLOCKS if self._borrows else ()
+        metadata = self._metadata(list(map(str, program.decisions)))
 
         def run(weights: Sequence[Array], *operands: Array | None) -> list[Array]:
-            given = iter(weights)
-            constants = [next(given) if each is None else each for each in embedded]
-            return jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(operands[:count]))
+            return program.bind(*jax.tree.leaves(operands[:count]), weights=dict(zip(places, weights, strict=True)))
 
         name = run.__name__ = disk_cache.program_name(shared=environment.store is None)
         weights = list(map(weakref.ref, resident.values()))
         lowered = LoweredStage(
-            self._metadata(), weights, self._constants, None, None, placement, name, str(plan.nodes[-1].origin)
+            metadata, weights, self._constants, None, None, placement, name, str(plan.nodes[-1].origin)
         )
         lowered.doubt = self.state.doubt
         if not traced.out_avals:

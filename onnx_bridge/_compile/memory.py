@@ -34,7 +34,7 @@ def survey(nodes: Iterable[Node], values: Mapping[str, object]) -> tuple[Largest
         for value in jax.tree.leaves([values.get(name) for name in node.outputs], is_padded):
             if not hasattr(value, "dtype"):
                 continue
-            shape = _padded_shape(value)
+            shape = list(np.shape(raw(value)))
             count = math.prod(shape)
             total += count * any(isinstance(size, Size) for size in value.shape)
             if found is None or count * value.dtype.itemsize > found.size:
@@ -47,13 +47,6 @@ def largest_temporary(nodes: Collection[Node], values: Mapping[str, object], out
     inner = {name: values.get(name) for node in nodes for name in node.outputs if name not in outputs}
     largest, _ = survey(nodes, inner)
     return largest.size if largest else 0
-
-
-def _padded_shape(value: object) -> list[int]:
-    """The shape in memory of a value that may wait for a transpose or for its kernel."""
-    if permutation := getattr(value, "permutation", None):
-        return [_padded_shape(value.base)[axis] for axis in permutation]  # type: ignore[attr-defined]
-    return list(getattr(value, "held", None) or np.shape(raw(value)))  # type: ignore[arg-type, call-overload]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

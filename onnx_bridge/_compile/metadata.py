@@ -59,6 +59,7 @@ class StageMetadata:
         shapes: the shapes of its tensor operands, with their padding.
         work: how many elements its nodes make when every size is at its capacity.
         borrows: whether it takes the blocks of a `Workspace`.
+        kernels: what the lowering pass decided, for `explain`.
         pinned: the numbers that tracing could not leave open, with the reasons.
         varying: the numbers that had been seen to vary.
     """
@@ -75,6 +76,7 @@ class StageMetadata:
     largest: Largest | None
     work: int
     borrows: bool
+    kernels: Sequence[str]
     pinned: Mapping[int, str] = dataclasses.field(default_factory=dict)
     varying: Sequence[int] = ()
 
@@ -103,6 +105,7 @@ class StageMetadata:
             data["largest"] and Largest(*data["largest"]),
             data["work"],
             data["borrows"],
+            data["kernels"],
             dict(data["pinned"]),
             data["varying"],
         )

@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops.extend import FEW
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes
 from onnx_bridge._compile.placement import Placement
-from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray
-from onnx_bridge._tracing.weights import EMBEDDED_ELEMENTS, Weights
+from onnx_bridge._graph.types import HostArray
+from onnx_bridge._tracing.weights import Weights
 
 _WORTH_SPILLING = 2**16  # bytes in one weight...
 _WORTH_A_FILE = 2**24  # ...and in all of them
@@ -39,10 +39,9 @@ class ResidentWeights(Weights):
     def holds(self, array: object) -> bool:
         return id(array) in self._resident
 
-    def to_device(self, value: HostArray) -> Array | Float6Array:
-        if value.size <= EMBEDDED_ELEMENTS or value.dtype in FLOAT6:
-            return super().to_device(value)
-        return self._prepare_constants(_unchanged, [value], {})
+    def _reader(self, value: HostArray) -> Callable[[], HostArray]:
+        """By its name, so that a jaxpr does not keep a weight in memory once it is packed."""
+        return functools.partial(self._constants.__getitem__, name) if (name := self._name(value)) else lambda: value
 
     def restore(self, content: str, read: Callable[[], HostArray]) -> Array:
         """The prepared weight with the digest `content`, which an earlier process has saved."""
@@ -82,12 +81,12 @@ class ResidentWeights(Weights):
                 if any(map(self.holds, jax.tree.leaves(self._forms[key]))):
                     for name in filter(None, names):
                         self._spill(name)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, self._forms[key])
+            return self._forms[key]
 
     def _keep(self, form: object, *, name: str, source: HostArray) -> object:
         if not isinstance(form, (np.ndarray, jax.Array)):
             return form
-        if (form := np.asarray(form)).size <= EMBEDDED_ELEMENTS:
+        if (form := np.asarray(form)).size <= FEW:
             return form
         if self._restored and (restored := self._restored.get(array_digest(form))) is not None:
             return restored
@@ -156,7 +155,3 @@ def _seen_through(copy: HostArray, form: HostArray, source: HostArray) -> HostAr
         return None
     same = copy.transpose(form_order).reshape(source.transpose(source_order).shape)
     return same.transpose(np.argsort(source_order)) if np.may_share_memory(same, copy) else None
-
-
-def _unchanged(value: HostArray) -> HostArray:
-    return value

@@ -9,10 +9,9 @@
 | `HostValue` | a NumPy array, for an input whose value decides a shape |
 | `Sizes` | a `HostValue` whose elements may be run-time sizes, in an array of objects |
 | `Frozen[T]` | a `T` that is not a trainable weight, such as a running statistic |
-| `Operand` | a `Tensor`, or a `Transposed` or `Pending` where the declaration asks for those |
 | `Value` | anything, untouched: for operators declared with `container=True` |
 
-Add `| None` for an optional input. `Operand` is in `_tracing.values`, with the classes that it names.
+Add `| None` for an optional input.
 """
 
 import enum

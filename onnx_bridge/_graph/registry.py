@@ -7,14 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, Unpack
 
-from jaxops.extend import Epilogue, Rule, aware
+from jaxops.extend import Rule, aware
 from onnx_bridge._graph.inputs import Role, Value, roles
 from onnx_bridge._graph.traits import HostForm, Trait
 
 F = TypeVar("F", bound=Callable[..., object])
 Attributes: TypeAlias = dict[str, Any]  # of one node, by name. Its adapter's signature has their types
-LayoutPlan: TypeAlias = tuple[list[Value], Attributes, tuple[int, ...]] | None  # see `_tracing.layouts`
-LayoutRule: TypeAlias = Callable[[list[Value], Attributes], LayoutPlan]
 
 # The newest version of each standard domain whose meaning the adapters know.
 NEWEST_OPSET = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
@@ -30,9 +28,6 @@ class Declaration(TypedDict, total=False):
     frozen_inputs: Sequence[str]
     plain_inputs: Sequence[str]
     padding: Rule | None
-    layout: LayoutRule | None
-    step: Callable[..., Epilogue | None] | None
-    takes_pending: bool
     differentiable: bool
     heavy: bool
     random: bool
@@ -57,9 +52,6 @@ class Operator:
     frozen_inputs: Sequence[str] = ()
     plain_inputs: Sequence[str] = ()
     padding: Rule | None = None
-    layout: LayoutRule | None = None
-    step: Callable[..., Epilogue | None] | None = None
-    takes_pending: bool = False
     differentiable: bool = True
     heavy: bool = False
     random: bool = False
@@ -113,9 +105,6 @@ def op(kind: str, *, since: int = 1, **declaration: Unpack[Declaration]) -> Call
 
     Keyword Args:
         padding: a rule of `jaxops.extend`, such as `elementwise`, for an adapter that takes plain arrays only.
-        layout: lets the operator work on a transposed input as it lies. See `_tracing.layouts`.
-        step: lets the kernel that makes an input do this operator's work too. See `_tracing.pending`.
-        takes_pending: whether the first input may be a kernel's result that is still to be computed.
         differentiable: whether gradients flow through it.
         heavy: whether it does much arithmetic for each element, so that finer buckets pay.
         random: whether it calls `trace.random_key`. Such nodes are never folded or merged.

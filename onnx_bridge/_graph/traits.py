@@ -22,7 +22,7 @@ class Trait(enum.Flag):
     SPREADS = enum.auto()  # it lines its first input up with the list that is its second, for a loop to read
     SPLITS = enum.auto()  # it cuts a tensor into a sequence
     JOINS = enum.auto()  # it makes one tensor of a sequence
-    STORES = enum.auto()  # though it is not heavy, a kernel reads its inputs from memory and stores its result
+    ELEMENTWISE = enum.auto()  # each element of its result depends only on its inputs' elements at that place
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from onnx_bridge._graph.types import ValueType
 from onnx_bridge._loading.tensors import decode_sparse, decode_tensor
 
 # Keywords that the bridge passes, never a file.
-SUPPLIED = ("opset", "output_count", "channels_last", "weight_transposed", "values")
+SUPPLIED = ("opset", "output_count", "values")
 
 
 @functools.cache

@@ -10,21 +10,18 @@ from jax import Array
 
 from jaxops.extend import Rule, elementwise, is_float, widened
 from onnx_bridge._graph.inputs import Weight
-from onnx_bridge._graph.registry import LayoutRule
-from onnx_bridge._graph.types import HostArray
-from onnx_bridge._tracing import layouts
-from onnx_bridge._tracing.values import Operand
+from onnx_bridge._graph.traits import Trait
 
 
 class _Elementwise(TypedDict):
     padding: Rule
-    layout: LayoutRule
+    traits: Trait
 
 
-ELEMENTWISE: _Elementwise = {"padding": elementwise, "layout": layouts.elementwise}
+ELEMENTWISE: _Elementwise = {"padding": elementwise, "traits": Trait.ELEMENTWISE}
 
 
-def same_type(*inputs: Operand | HostArray | None) -> None:
+def same_type(*inputs: Weight | None) -> None:
     """Refuse inputs that JAX would promote to one type, since ONNX never does."""
     dtypes = list(dict.fromkeys(str(jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs if x is not None))
     if len(dtypes) > 1:

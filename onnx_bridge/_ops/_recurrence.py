@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops.extend import Dim, check_choice, equal, prepare_recurrent
+from jaxops.extend import Dim, check_choice, equal
 from onnx_bridge._graph.inputs import PlainWeight, Tensor
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops._indices import check_range
@@ -100,13 +100,8 @@ def run_directions(
     direction: str,
     hidden_size: int | None,
     layout: int,
-    *,
-    may_pack: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Run `cell(direction's number, x, weights, *states, lengths=, reverse=)` each way, and lay the results out.
-
-    `may_pack` says that the CPU has a kernel for the whole cell, whose constant weights can then be packed once.
-    """
+    """Run `cell(direction's number, x, weights, *states, lengths=, reverse=)` each way, and lay the results out."""
     if layout not in (0, 1):
         raise ValueError(f"layout must be 0 or 1, got {layout}")
     if any(each is not None and each.ndim != 3 for each in (x, *states)):
@@ -114,7 +109,8 @@ def run_directions(
     if layout:
         x = jaxops.transpose(x, (1, 0, 2))
         states = [None if state is None else jaxops.transpose(state, (1, 0, 2)) for state in states]
-    w, r, bias = cast(PlainWeight, weights[0]), cast(PlainWeight, weights[1]), weights[2]
+    w, r = (cast(Array, trace.to_device(each)) for each in weights[:2])
+    bias = weights[2]
     count, hidden = len(_REVERSED[direction]), hidden_size or r.shape[-1]
     width = gates * hidden
     shapes = [(count, width, x.shape[-1]), (count, width, hidden), (count, 2 * width), (count, 3 * hidden)]
@@ -127,11 +123,11 @@ def run_directions(
     if lengths is not None:
         check_range(lengths, x.shape[0], "the length {value} is outside 0 to {limit}", inclusive=True)
 
-    matrices, runs = prepare_recurrent(x, w, r, is_usual=may_pack), []
+    runs = []
     biases = [()] * count if bias is None else trace.prepare(_biases, bias, summed=gates != 3)
     for at, reverse in enumerate(_REVERSED[direction]):
         initial = [None if state is None else state[at] for state in states]
-        outputs, *last = cell(at, x, (*matrices[at], *biases[at]), *initial, lengths=lengths, reverse=reverse)
+        outputs, *last = cell(at, x, (w[at].T, r[at].T, *biases[at]), *initial, lengths=lengths, reverse=reverse)
         outputs = jaxops.transpose(outputs, (1, 0, 2)) if layout else outputs
         runs.append([outputs, *(_zero_if_empty(state, lengths, x.shape[0]) for state in last)])
     sequences, *finals = zip(*runs, strict=True)

@@ -1,12 +1,20 @@
 """ONNX's attributes for a sliding window, as the options of `jaxops`."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict
 
-from jaxops.extend import Dim, WindowOptions
+from jaxops.extend import Dim
 
 Ints: TypeAlias = Sequence[int] | None
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
+
+
+class WindowOptions(TypedDict):
+    """How a window slides, as `jaxops.conv` and the pools take it."""
+
+    strides: int | Sequence[int]
+    pads: int | Sequence[int] | str
+    dilations: int | Sequence[int]
 
 
 def window_options(auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> WindowOptions:

@@ -7,31 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.extend import STEPS, Step, check_choice, elementwise, equal, is_float, same_shape, widened
+from jaxops.extend import activation, check_choice, elementwise, equal, is_float, same_shape, widened
 from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
-from onnx_bridge._ops import _steps
+from onnx_bridge._graph.traits import Trait
 from onnx_bridge._ops._elementwise import ELEMENTWISE, on_floats, same_type
-from onnx_bridge._ops._steps import activation, named
-from onnx_bridge._tracing import layouts
 
 
-@op("Relu", step=named("relu"), **ELEMENTWISE)
+@op("Relu", **ELEMENTWISE)
 def relu(x: Array) -> Array:
     return jax.nn.relu(x)
 
 
-@op("LeakyRelu", step=named("leaky"), **ELEMENTWISE)
+@op("LeakyRelu", **ELEMENTWISE)
 @on_floats
 def leaky_relu(x: Array, *, alpha: float = float(np.float32(0.01))) -> Array:
-    return jnp.where(x < 0, alpha * x, x)
+    return activation(x, "leaky", alpha)
 
 
-@op("PRelu", since=7, step=_steps.binary("leaky"), **ELEMENTWISE)
+@op("PRelu", since=7, **ELEMENTWISE)
 def prelu(x: Array, slope: Array) -> Array:
     same_type(x, slope)
-    return jnp.where(x < 0, slope * x, x)
+    return activation(x, "leaky", operand=slope)
 
 
 @op("ThresholdedRelu", **ELEMENTWISE)
@@ -46,10 +44,10 @@ def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return jnp.where(wide < -lambd, wide + bias, jnp.where(wide > lambd, wide - bias, 0)).astype(x.dtype)
 
 
-@op("Elu", step=named("elu"), **ELEMENTWISE)
+@op("Elu", **ELEMENTWISE)
 @on_floats
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
-    return jax.nn.elu(x, alpha)
+    return activation(x, "elu", alpha)
 
 
 @op("Celu", since=12, **ELEMENTWISE)
@@ -58,42 +56,34 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
-def _selu_steps(alpha: float, gamma: float) -> list[Step]:
-    return [Step("elu", (alpha,)), Step("multiply", (gamma,))]
-
-
-@op("Selu", since=6, step=activation(_selu_steps), **ELEMENTWISE)
+@op("Selu", since=6, **ELEMENTWISE)
 @on_floats
 def selu(x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Array:
-    return gamma * jax.nn.elu(x, alpha)
+    return gamma * activation(x, "elu", alpha)
 
 
-@op("Sigmoid", step=named("sigmoid"), **ELEMENTWISE)
+@op("Sigmoid", **ELEMENTWISE)
 @on_floats
 def sigmoid(x: Array) -> Array:
     return lax.logistic(x)
 
 
-def _hard_sigmoid_steps(alpha: float, beta: float) -> list[Step]:
-    return [Step("multiply", (alpha,)), Step("add", (beta,)), Step("clamp", (0, 1))]
-
-
-@op("HardSigmoid", step=activation(_hard_sigmoid_steps), **ELEMENTWISE)
+@op("HardSigmoid", **ELEMENTWISE)
 @on_floats
 def hard_sigmoid(x: Array, *, alpha: float = float(np.float32(0.2)), beta: float = 0.5) -> Array:
     return jnp.clip(alpha * x + beta, 0, 1)
 
 
-@op("jaxops::Gate", step=activation(lambda slope, shift, top: [Step("gate", (slope, shift, 0, top))]), **ELEMENTWISE)
+@op("jaxops::Gate", **ELEMENTWISE)
 @on_floats
 def gate(x: Array, *, slope: float, shift: float, top: float) -> Array:
-    return x * jnp.clip(x * slope + shift, 0, top)
+    return activation(x, "gate", slope, shift, 0, top)
 
 
-@op("HardSwish", since=14, step=activation(lambda: [Step("gate", (1 / 6, 0.5, 0, 1))]), **ELEMENTWISE)
+@op("HardSwish", since=14, **ELEMENTWISE)
 @on_floats
 def hard_swish(x: Array) -> Array:
-    return x * jnp.clip(x * (1 / 6) + 0.5, 0, 1)
+    return activation(x, "gate", 1 / 6, 0.5, 0, 1)
 
 
 @op("Softplus", **ELEMENTWISE)
@@ -108,27 +98,23 @@ def softsign(x: Array) -> Array:
     return x / (1 + jnp.abs(x))
 
 
-@op("Mish", since=18, step=named("mish"), **ELEMENTWISE)
+@op("Mish", since=18, **ELEMENTWISE)
 @on_floats
 def mish(x: Array) -> Array:
-    return STEPS["mish"](x)
+    return activation(x, "mish")
 
 
-@op("Swish", since=24, step=named("swish"), **ELEMENTWISE)
+@op("Swish", since=24, **ELEMENTWISE)
 @on_floats
 def swish(x: Array, *, alpha: float = 1.0) -> Array:
-    return x * lax.logistic(alpha * x)
+    return activation(x, "swish", alpha)
 
 
-def _gelu_steps(approximate: str) -> list[Step]:
-    check_choice("approximate", approximate, ("none", "tanh"))
-    return [Step("gelu" if approximate == "none" else "gelu_tanh")]
-
-
-@op("Gelu", since=20, step=activation(_gelu_steps), **ELEMENTWISE)
+@op("Gelu", since=20, **ELEMENTWISE)
 @on_floats
 def gelu(x: Array, *, approximate: str = "none") -> Array:
-    return STEPS[_gelu_steps(approximate)[0].kind](x)
+    check_choice("approximate", approximate, ("none", "tanh"))
+    return activation(x, "gelu" if approximate == "none" else "gelu_tanh")
 
 
 def _gated(function: Callable[..., Array], gate: Tensor, value: Tensor, **attributes: object) -> Tensor:
@@ -148,7 +134,7 @@ def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
     return _gated(gelu, gate, value, approximate=approximate)
 
 
-@op("Clip", since=11, step=_steps.clip, padding=same_shape, layout=layouts.elementwise)
+@op("Clip", since=11, padding=same_shape, traits=Trait.ELEMENTWISE)
 def clip(x: Array, low: Frozen[Array] | None = None, high: Frozen[Array] | None = None) -> Array:
     same_type(x, low, high)
     for bound in (low, high):

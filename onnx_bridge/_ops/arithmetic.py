@@ -7,20 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.extend import exact_divide, is_float, power, rounded, widened
+from jaxops.extend import FEW, exact_divide, is_float, power, rounded, widened
 from onnx_bridge._graph.inputs import Frozen, PlainWeight
 from onnx_bridge._graph.registry import op
-from onnx_bridge._ops import _steps
 from onnx_bridge._ops._elementwise import ELEMENTWISE, same_type
 from onnx_bridge._tracing import trace
-from onnx_bridge._tracing.weights import EMBEDDED_ELEMENTS
 
 
 def _rounded_if_mergeable(total: Array) -> Array:
     """XLA reorders a sum only to join its constants. A session's weights are arguments, so a bias needs no guard."""
     state = trace.current()
     constants = [x for x in state.inputs if isinstance(x, np.ndarray)]
-    return rounded(total) if any(x.size <= EMBEDDED_ELEMENTS or not state.can_cut for x in constants) else total
+    return rounded(total) if any(x.size <= FEW or not state.can_cut for x in constants) else total
 
 
 def _add(a: Array, b: Array) -> Array:
@@ -49,17 +47,17 @@ def _remainder(a: Array, b: Array, *, truncated: bool) -> Array:
     return rest.astype(dtype)
 
 
-def _declare_binary(kind: str, function: Callable[[Array, Array], Array], step: str) -> None:
-    @op(kind, since=7, step=_steps.binary(step), **ELEMENTWISE)
+def _declare_binary(kind: str, function: Callable[[Array, Array], Array]) -> None:
+    @op(kind, since=7, **ELEMENTWISE)
     def adapter(a: Array, b: Array) -> Array:
         same_type(a, b)
         return function(a, b)
 
 
-_declare_binary("Add", _add, "add")
-_declare_binary("Sub", _subtract, "subtract")
-_declare_binary("Mul", lambda a, b: rounded(jnp.multiply(a, b)), "multiply")
-_declare_binary("Div", _divide, "divide")
+_declare_binary("Add", _add)
+_declare_binary("Sub", _subtract)
+_declare_binary("Mul", lambda a, b: rounded(jnp.multiply(a, b)))
+_declare_binary("Div", _divide)
 
 
 def _declare_variadic(kind: str, function: Callable[[list[Array]], Array]) -> None:

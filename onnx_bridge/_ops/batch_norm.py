@@ -5,13 +5,10 @@ from typing import cast
 from jax import Array
 
 import jaxops
-from jaxops.extend import Epilogue, Plain
-from onnx_bridge._graph.inputs import Frozen, Tensor, Value
+from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
-from onnx_bridge._ops import _steps
-from onnx_bridge._tracing import layouts, trace
-from onnx_bridge._tracing.pending import Result
+from onnx_bridge._graph.registry import op
+from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.resolve import exactly
 
 EPSILON = 1e-5
@@ -28,15 +25,7 @@ def is_per_channel_map(node: Node) -> bool:
     return bool(node.attributes.get("spatial", 1)) and not _is_training(node)
 
 
-def _layout(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    return layouts.channels_last()(inputs, attributes) if is_per_channel_map(trace.current().node) else None
-
-
-def _as_steps(result: Result, *parameters: Plain, epsilon: float, **_: object) -> Epilogue | None:
-    return _steps.batch_norm(result, *parameters, epsilon=epsilon) if is_per_channel_map(trace.current().node) else None
-
-
-@op("BatchNormalization", step=_as_steps, layout=_layout)
+@op("BatchNormalization")
 def batch_norm(
     x: Tensor,
     scale: Array,
@@ -50,7 +39,6 @@ def batch_norm(
     is_test: int = 1,
     spatial: int = 1,
     consumed_inputs: tuple[int, ...] = (),
-    channels_last: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
     shape, stored = x.shape, [mean, variance]
     # Without `spatial`, every element of a sample is a channel. A vector is a batch with a single channel.
@@ -60,7 +48,7 @@ def batch_norm(
 
     def normalized(*statistics: Array) -> Tensor:
         parameters = [each.ravel() if per_element else each for each in (scale, bias, *statistics)]
-        y = jaxops.batch_norm(x, *parameters, epsilon=epsilon, channels_last=channels_last)
+        y = jaxops.batch_norm(x, *parameters, epsilon=epsilon)
         return jaxops.reshape(y, shape) if per_element else y
 
     if not _is_training(trace.current().node):

@@ -6,37 +6,33 @@ from jax import Array
 
 import jaxops
 from jaxops.extend import decode_float6, encode_float6, reinterpret
-from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import FLOAT6, Float6Array, numpy_dtype
-from onnx_bridge._ops import _steps
 from onnx_bridge._ops._elementwise import ELEMENTWISE
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.evaluator import device_value
-from onnx_bridge._tracing.values import Operand
 
 
-def _converted(x: Operand | Float6Array, dtype: np.dtype, saturate: int, round_mode: str) -> Operand | Float6Array:
-    """`x`, which may be padded or wait on a transpose, in another type."""
+def _converted(x: Tensor | Float6Array, dtype: np.dtype, saturate: int, round_mode: str) -> Tensor | Float6Array:
+    """`x`, which may be padded, in another type."""
     if dtype.kind == "O":
         raise ValueError("strings cannot be made on the device")
     if isinstance(x, Float6Array):
         x = decode_float6(x.codes, x.dtype)
     if dtype in FLOAT6:
-        return Float6Array(encode_float6(layouts.settled(x), dtype), dtype)
-    base, permutation = layouts.as_it_lies(x)
-    return layouts.transposed(jaxops.cast(base, dtype, saturate=bool(saturate), round_mode=round_mode), permutation)
+        return Float6Array(encode_float6(x, dtype), dtype)
+    return jaxops.cast(x, dtype, saturate=bool(saturate), round_mode=round_mode)
 
 
-@op("Cast", since=6, traits=Trait.CASTS, step=_steps.cast, layout=layouts.transparent)
-def cast(x: Operand, *, to: int, saturate: int = 1, round_mode: str = "up") -> Operand | Float6Array:
+@op("Cast", since=6, traits=Trait.CASTS)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor | Float6Array:
     return _converted(x, numpy_dtype(to), saturate, round_mode)
 
 
 # As a container it gets its second input as that is, so a large constant is not uploaded for its type's sake.
-@op("CastLike", since=15, traits=Trait.CASTS, layout=layouts.transparent, container=True)
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Operand | Float6Array:
+@op("CastLike", since=15, traits=Trait.CASTS, container=True)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Tensor | Float6Array:
     return _converted(device_value(x), like.dtype, saturate, round_mode)
 
 

@@ -36,7 +36,7 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, never_exits
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
-from onnx_bridge._tracing import layouts, trace
+from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.evaluator import Values, describe, device_value, evaluate
 from onnx_bridge._tracing.forward_only import forward_only
 from onnx_bridge._tracing.trace import NeedsCut
@@ -94,7 +94,7 @@ def _refuse_inner_sizes(results: Sequence[Value], outer: Collection[int]) -> Non
 
 def _run(graph: Graph, inputs: Sequence[Value], values: Values) -> list[Value]:
     node, scope = trace.current().node, ChainMap(dict(zip(graph.inputs, inputs, strict=True)), values)
-    evaluate(graph.nodes, scope, graph.outputs)
+    evaluate(graph.nodes, scope)
     trace.current().node = node
     return [scope[name] for name in graph.outputs]
 
@@ -108,7 +108,7 @@ def _known(value: Value) -> Any:
 
 
 def _scalar(value: Value) -> Array:
-    value = layouts.settled(device_value(value))
+    value = device_value(value)
     if not all(equal(size, 1) for size in value.shape):
         raise ValueError(f"a condition or trip count has one element, got {describe(value)}")
     return raw(padded(raw(value), value.shape)).reshape(())
@@ -131,7 +131,7 @@ def _compiled(attempt: _Attempt, what: str, otherwise: _Attempt | None = None) -
         raise InputError(f"{node.origin}: {reason.removesuffix(advice)}{advice}") from error
 
 
-@op("If", traits=Trait.BRANCHES, container=True, layout=layouts.transparent)
+@op("If", traits=Trait.BRANCHES, container=True)
 def if_(condition: Value, *, then_branch: Graph, else_branch: Graph, values: Values) -> tuple[Value, ...]:
     if (known := _known(condition)) is not None:
         return tuple(_run(then_branch if known else else_branch, [], values))
@@ -225,7 +225,7 @@ def _stack(rows: list[Value]) -> AnyArray:
     return concatenate([expand_dims(x, 0) for x in device_value(rows)], 0)
 
 
-@op("Loop", traits=Trait.LOOPS, container=True, layout=layouts.transparent)
+@op("Loop", traits=Trait.LOOPS, container=True)
 def loop(
     limit: Value = None, condition: Value = None, *carried: Value, body: Graph, values: Values
 ) -> tuple[Value, ...]:
@@ -279,7 +279,7 @@ def loop(
     return _compiled(attempt, "its carried values", unrolled if can_unroll else None)
 
 
-@op("jaxops::LoopChunk", traits=Trait.RESUMES, container=True, layout=layouts.transparent)
+@op("jaxops::LoopChunk", traits=Trait.RESUMES, container=True)
 def loop_chunk(
     start: Value, stop: Value, going: Value, *carried: Value, body: Graph, obeys: bool, values: Values
 ) -> tuple[Value, ...]:

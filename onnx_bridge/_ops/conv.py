@@ -7,33 +7,19 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import Pending, conv_layer, conv_transpose_layer, equal, suits_planes
-from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor, Value
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
+from jaxops.extend import equal
+from onnx_bridge._graph.inputs import Sizes, Tensor
+from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import same_type
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
 from onnx_bridge._ops.structure import expand
-from onnx_bridge._tracing import layouts, pending, trace
 from onnx_bridge._tracing.resolve import listed
-from onnx_bridge._tracing.values import Operand
-
-CHANNELS_LAST = layouts.channels_last(always=True)
 
 
-def _unless_planes(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    """A depthwise layer starts no channels-last region where it can do without. The next layer will, if it must."""
-    x, w = inputs[:2]
-    stride, groups = (attributes.get("strides") or [1])[-1], attributes.get("group", 1)
-    is_planar = (
-        isinstance(x, Array) and w.ndim == x.ndim > 2 and suits_planes(x.shape, x.dtype, groups, w.shape[0], stride)
-    )
-    return None if is_planar else CHANNELS_LAST(inputs, attributes)
-
-
-@op("Conv", takes_pending=True, layout=_unless_planes, heavy=True)
+@op("Conv", heavy=True)
 def conv(
-    x: Tensor | Pending,
-    w: PlainWeight,
+    x: Tensor,
+    w: Array,
     bias: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -42,28 +28,23 @@ def conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
-) -> Operand:
+) -> Tensor:
     same_type(x, w, bias)
     check_kernel_shape(kernel_shape, w.shape)
-    options = window_options(auto_pad, pads, strides, dilations)
-    if not channels_last and isinstance(x, Array) and x.ndim > 2:
-        return jaxops.conv(x, trace.to_device(w), bias, groups=group, **options)
-    return conv_layer(x, w, bias, groups=group, **options)
+    return jaxops.conv(x, w, bias, groups=group, **window_options(auto_pad, pads, strides, dilations))
 
 
-@op("jaxops::BorderedConv", layout=CHANNELS_LAST, heavy=True)
+@op("jaxops::BorderedConv", heavy=True)
 def bordered_conv(
     x: Tensor,
     border: Sizes,
-    w: PlainWeight,
+    w: Array,
     bias: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
     pads: Ints = None,
-    channels_last: bool = False,
     **attributes: Any,
-) -> Operand:
+) -> Tensor:
     """Conv of `x` with a border of zeros, which is given as Pad takes it."""
     if len(amounts := listed(border)) != 2 * x.ndim:
         raise ValueError(f"the Pad before it must have {2 * x.ndim} amounts, got {len(amounts)}")
@@ -74,14 +55,14 @@ def bordered_conv(
     if is_known and sum(spatial) == sum(amounts) and len(own) == len(spatial):
         auto_pad, pads = "NOTSET", tuple(map(operator.add, own, spatial))
     else:
-        x = jaxops.pad(x, [widths[0], *widths[2:], widths[1]] if channels_last else widths)
-    return conv(x, w, bias, auto_pad=auto_pad, pads=pads, channels_last=channels_last, **attributes)
+        x = jaxops.pad(x, widths)
+    return conv(x, w, bias, auto_pad=auto_pad, pads=pads, **attributes)
 
 
-@op("ConvTranspose", layout=CHANNELS_LAST, heavy=True)
+@op("ConvTranspose", heavy=True)
 def conv_transpose(
     x: Tensor,
-    w: PlainWeight,
+    w: Array,
     bias: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -92,19 +73,18 @@ def conv_transpose(
     output_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
-) -> Operand:
+) -> Tensor:
     same_type(x, w, bias)
     check_kernel_shape(kernel_shape, w.shape)
     sizes = (output_shape[2:] if len(output_shape) == x.ndim else output_shape) if output_shape else None
     options = window_options(auto_pad, pads, strides, dilations)
-    return conv_transpose_layer(
+    return jaxops.conv_transpose(
         x, w, bias, groups=group, output_padding=output_padding or 0, output_sizes=sizes, **options
     )
 
 
-@op("jaxops::BroadcastTo", takes_pending=True, layout=layouts.transparent)
-def broadcast_to(x: Operand, *, shape: tuple[int, ...]) -> Operand:
+@op("jaxops::BroadcastTo")
+def broadcast_to(x: Tensor, *, shape: tuple[int, ...]) -> Tensor:
     """Broadcast `x` to `shape`.
 
     Folding a constant into a convolution leaves this node behind, in case the constant was larger than `x`.
@@ -113,4 +93,4 @@ def broadcast_to(x: Operand, *, shape: tuple[int, ...]) -> Operand:
         want == 1 or equal(size, want) for size, want in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
         return x
-    return expand(layouts.settled(pending.computed(x)), np.array(shape))
+    return expand(x, np.array(shape))

@@ -11,7 +11,7 @@ import jaxops
 from jaxops.extend import require_static
 from onnx_bridge._graph.nodes import Builder, Graph, Node
 from onnx_bridge._graph.registry import op, rewrite
-from onnx_bridge._tracing import layouts, trace
+from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.evaluator import Values, device_value, evaluate
 
 
@@ -64,13 +64,13 @@ def differentiate(*points: Array, body: Graph, values: Values) -> tuple[Array, .
     """The gradient of the sum of the body's output."""
     state = trace.current()
     for name in body.captures:
-        require_static(layouts.settled(values[name]))
+        require_static(values[name])
 
     def total(arguments: tuple[Array, ...], fault: Array) -> tuple[Array, Array | None]:
         with state.scope(fault):
             scope = ChainMap(dict(zip(body.inputs, arguments, strict=True)), values)
             evaluate(body.nodes, scope)
-            return jaxops.reduce_sum(layouts.settled(device_value(scope[body.outputs[0]]))), state.fault
+            return jaxops.reduce_sum(device_value(scope[body.outputs[0]])), state.fault
 
     gradients, state.fault = jax.grad(total, has_aux=True)(points, state.fault_so_far())
     return gradients

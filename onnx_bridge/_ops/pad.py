@@ -1,22 +1,15 @@
 """Operators that add or remove a border."""
 
-import numpy as np
 from jax import Array
 
 import jaxops
 from jaxops.extend import normalize_axes
-from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor, Value
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
-from onnx_bridge._tracing import layouts
+from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
+from onnx_bridge._graph.registry import op
 from onnx_bridge._tracing.resolve import listed
 
 
-def _pad_as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    x, pads, value, axes = inputs + [None] * (4 - len(inputs))
-    return layouts.along_axes(3)([x, pads, value, np.arange(x.ndim) if axes is None else axes], attributes)
-
-
-@op("Pad", since=2, layout=_pad_as_it_lies)
+@op("Pad", since=2)
 def pad(
     x: Tensor,
     pads: Sizes,

@@ -4,33 +4,26 @@ import math
 from collections.abc import Sequence
 
 import jaxops
-from jaxops.extend import Window, WindowOptions
+from jaxops.extend import Window
 from onnx_bridge._graph.inputs import Sizes, Tensor
 from onnx_bridge._graph.registry import op
-from onnx_bridge._graph.traits import Trait
 from onnx_bridge._ops._indices import check_range
-from onnx_bridge._ops._windows import Ints, window_options
-from onnx_bridge._tracing import layouts
+from onnx_bridge._ops._windows import Ints, WindowOptions, window_options
 from onnx_bridge._tracing.resolve import listed
-
-_AS_IT_LIES = layouts.channels_last()
 
 
 class _Options(WindowOptions):
     ceil_mode: bool
     oversized: bool
-    channels_last: bool
 
 
-def _options(
-    auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int, channels_last: bool
-) -> _Options:
+def _options(auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int) -> _Options:
     """ONNX Runtime gives an oversized window a place, and exported models rely on that."""
     window = window_options(auto_pad, pads, strides, dilations)
-    return {**window, "ceil_mode": bool(ceil_mode), "oversized": True, "channels_last": channels_last}
+    return {**window, "ceil_mode": bool(ceil_mode), "oversized": True}
 
 
-@op("MaxPool", traits=Trait.STORES, layout=_AS_IT_LIES)
+@op("MaxPool")
 def max_pool(
     x: Tensor,
     *,
@@ -41,10 +34,9 @@ def max_pool(
     pads: Ints = None,
     storage_order: int = 0,
     strides: Ints = None,
-    channels_last: bool = False,
     output_count: int,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    options = _options(auto_pad, pads, strides, dilations, ceil_mode, channels_last)
+    options = _options(auto_pad, pads, strides, dilations, ceil_mode)
     y = jaxops.max_pool(x, kernel_shape, **options)
     if output_count == 1:
         return y
@@ -53,7 +45,7 @@ def max_pool(
     return y, jaxops.argmax_pool(x, kernel_shape, column_major=bool(storage_order), **options)
 
 
-@op("AveragePool", traits=Trait.STORES, layout=_AS_IT_LIES)
+@op("AveragePool")
 def average_pool(
     x: Tensor,
     *,
@@ -64,13 +56,12 @@ def average_pool(
     dilations: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
 ) -> Tensor:
-    options = _options(auto_pad, pads, strides, dilations, ceil_mode, channels_last)
+    options = _options(auto_pad, pads, strides, dilations, ceil_mode)
     return jaxops.average_pool(x, kernel_shape, count_include_pad=bool(count_include_pad), **options)
 
 
-@op("LpPool", layout=_AS_IT_LIES)
+@op("LpPool")
 def lp_pool(
     x: Tensor,
     *,
@@ -81,26 +72,23 @@ def lp_pool(
     p: float = 2,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
 ) -> Tensor:
-    return jaxops.lp_pool(
-        x, kernel_shape, p=p, **_options(auto_pad, pads, strides, dilations, ceil_mode, channels_last)
-    )
+    return jaxops.lp_pool(x, kernel_shape, p=p, **_options(auto_pad, pads, strides, dilations, ceil_mode))
 
 
-@op("GlobalAveragePool", traits=Trait.STORES, layout=_AS_IT_LIES)
-def global_average_pool(x: Tensor, *, channels_last: bool = False) -> Tensor:
-    return jaxops.average_pool(x, None, channels_last=channels_last)
+@op("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return jaxops.average_pool(x, None)
 
 
-@op("GlobalMaxPool", layout=_AS_IT_LIES)
-def global_max_pool(x: Tensor, *, channels_last: bool = False) -> Tensor:
-    return jaxops.max_pool(x, None, channels_last=channels_last)
+@op("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return jaxops.max_pool(x, None)
 
 
-@op("GlobalLpPool", layout=_AS_IT_LIES)
-def global_lp_pool(x: Tensor, *, p: float = 2, channels_last: bool = False) -> Tensor:
-    return jaxops.lp_pool(x, None, p=p, channels_last=channels_last)
+@op("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return jaxops.lp_pool(x, None, p=p)
 
 
 @op("MaxUnpool", since=9)

@@ -5,41 +5,18 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.extend import STEPS, decode_float6, elementwise, encode_float6, is_one, same_shape
-from onnx_bridge._graph.inputs import Frozen, Tensor, Value
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
+from jaxops.extend import activation, decode_float6, encode_float6, same_shape
+from onnx_bridge._graph.inputs import Frozen, Tensor
+from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import FLOAT6, Float6Array, device_dtype, numpy_dtype
-from onnx_bridge._ops import _steps
-from onnx_bridge._tracing import layouts
-from onnx_bridge._tracing.values import Operand, Transposed
+from onnx_bridge._ops._elementwise import ELEMENTWISE
 
 
 def _numbers(x: Tensor | Float6Array) -> Tensor:
     return decode_float6(x.codes, x.dtype) if isinstance(x, Float6Array) else x
 
 
-def _is_single(parameter: Operand) -> bool:
-    return parameter is None or all(map(is_one, parameter.shape))
-
-
-def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    """The layout rule. Scales in blocks have a layout of their own, and float6 results cannot wait."""
-    x, *parameters = inputs
-    types = [each.dtype for each in parameters if each is not None]
-    types += [numpy_dtype(code) for code in [attributes.get("output_dtype")] if code]
-    if not isinstance(x, Transposed) or attributes.get("block_size") or any(each in FLOAT6 for each in types):
-        return None
-    if all(map(_is_single, parameters)):
-        return [x.base, *parameters], attributes, x.permutation
-    return layouts.along_axis(1)(inputs, attributes)
-
-
-def _as_codes_lie(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    codes, table = inputs
-    return ([codes.base, table], attributes, codes.permutation) if isinstance(codes, Transposed) else None
-
-
-@op("QuantizeLinear", since=10, step=_steps.quantize, layout=_as_it_lies, differentiable=False)
+@op("QuantizeLinear", since=10, differentiable=False)
 def quantize_linear(
     x: Tensor,
     scale: Frozen[Tensor],
@@ -75,7 +52,7 @@ def quantize_linear(
     return Float6Array(encode_float6(codes, dtype), dtype)
 
 
-@op("DequantizeLinear", since=10, step=_steps.dequantize, layout=_as_it_lies)
+@op("DequantizeLinear", since=10)
 def dequantize_linear(
     x: Tensor,
     scale: Frozen[Tensor],
@@ -90,21 +67,19 @@ def dequantize_linear(
     return jaxops.dequantize(*operands, dtype=dtype, axis=axis, block_size=block_size or None)
 
 
-@op("jaxops::AddCodes", step=_steps.add_codes, padding=elementwise, layout=layouts.elementwise)
+@op("jaxops::AddCodes", **ELEMENTWISE)
 def add_codes(x: Array, codes: Array, scale: Frozen[Array], zero_point: Array) -> Array:
     """`x` plus the numbers that `codes` stand for. A kernel reads the codes, so that those numbers are never stored."""
     return x + jaxops.dequantize(codes, scale, zero_point)
 
 
-@op("jaxops::LookUpCodes", step=_steps.look_up, padding=same_shape, layout=_as_codes_lie, differentiable=False)
+@op("jaxops::LookUpCodes", padding=same_shape, differentiable=False)
 def look_up_codes(codes: Array, table: Array) -> Array:
     """The entry of `table` for the byte of each code."""
-    return STEPS["look_up"](codes, table)
+    return activation(codes, "look_up", operand=table)
 
 
-@op("DynamicQuantizeLinear", since=11, layout=layouts.transparent, differentiable=False)
-def dynamic_quantize_linear(x: Operand) -> tuple[Operand, Array, Array]:
-    base, permutation = layouts.as_it_lies(x)
+@op("DynamicQuantizeLinear", since=11, differentiable=False)
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Array, Array]:
     # A gradient would reach the two extreme elements alone, and can be 0 / 0.
-    codes, scale, zero_point = jaxops.dynamic_quantize(same_shape(lax.stop_gradient, base))
-    return layouts.transposed(codes, permutation), scale, zero_point
+    return jaxops.dynamic_quantize(same_shape(lax.stop_gradient, x))

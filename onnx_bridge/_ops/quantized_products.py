@@ -1,20 +1,21 @@
 """Matrix products and convolutions of 8-bit codes."""
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxops.extend import Pending, quantized_conv_layer, quantized_matmul_layer, requantized, requantized_matmul
-from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor, Weight
+import jaxops
+from jaxops.extend import elementwise, equal, is_one
+from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
-from onnx_bridge._ops.conv import CHANNELS_LAST
-from onnx_bridge._tracing.values import Operand
 
 
 @op("MatMulInteger", since=10, heavy=True, differentiable=False)
 def matmul_integer(
-    a: Tensor, b: Weight, a_zero_point: Tensor | None = None, b_zero_point: Weight | None = None
-) -> Operand:
-    return quantized_matmul_layer(a, b, a_zero_point, b_zero_point)
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    return jaxops.quantized_matmul(a, b, a_zero_point, b_zero_point)
 
 
 @op("QLinearMatMul", since=10, heavy=True, differentiable=False)
@@ -22,21 +23,62 @@ def qlinear_matmul(
     a: Tensor,
     a_scale: Frozen[Tensor],
     a_zero_point: Tensor,
-    b: Weight,
+    b: Tensor,
     b_scale: Frozen[Tensor],
-    b_zero_point: Weight,
+    b_zero_point: Tensor,
     y_scale: Frozen[Array],
-    y_zero_point: PlainWeight,
+    y_zero_point: Array,
 ) -> Tensor:
-    return requantized_matmul(a, b, (a_scale, b_scale, y_scale), (a_zero_point, b_zero_point, y_zero_point))
+    a_scale, b_scale = _per_line(a_scale, a, -2, "a_scale"), _per_line(b_scale, b, -1, "b_scale")
+    if all(jnp.issubdtype(x.dtype, jnp.integer) for x in (a, b)):
+        sums = jaxops.quantized_matmul(a, b, a_zero_point, b_zero_point)
+    else:
+        zero_points = _per_line(a_zero_point, a, -2, "a_zero_point"), _per_line(b_zero_point, b, -1, "b_zero_point")
+        sums = jaxops.matmul(*(elementwise(_centred, *each) for each in zip((a, b), zero_points, strict=True)))
+    # With a vector on one side, the product lacks the axis along which the other side's scales do not vary.
+    if b.ndim == 1 and a_scale.ndim:
+        a_scale = jaxops.reshape(a_scale, a_scale.shape[:-1])
+    if a.ndim == 1 and b_scale.ndim:
+        b_scale = jaxops.reshape(b_scale, (*b_scale.shape[:-2], b_scale.shape[-1]))
+    return jaxops.rescale(sums, a_scale, b_scale, _single(y_scale, "y_scale"), _single(y_zero_point, "y_zero_point"))
 
 
-@op("ConvInteger", since=10, takes_pending=True, layout=CHANNELS_LAST, heavy=True, differentiable=False)
+def _centred(codes: Array, zero_point: Array) -> Array:
+    return codes.astype(np.float32) - zero_point.astype(np.float32)
+
+
+def _single(parameter: Array, name: str) -> Array:
+    """A scale or zero point that must serve the whole tensor, as a scalar."""
+    if parameter.size != 1:
+        raise ValueError(f"{name} must be one number, got shape {parameter.shape}")
+    return parameter.reshape(())
+
+
+def _per_line(parameter: Tensor, codes: Tensor, axis: int, name: str) -> Tensor:
+    """One number, or one for each row (`axis` -2) or column (-1) of `codes`, shaped to broadcast."""
+    if all(map(is_one, given := parameter.shape)):
+        return jaxops.reshape(parameter, ())
+    parameter = jaxops.expand_dims(parameter, -3 - axis) if parameter.ndim == 1 else parameter
+    sizes = zip(parameter.shape[::-1], codes.shape[::-1], strict=False)
+    fits = parameter.ndim <= codes.ndim and all(equal(size, 1) or equal(size, full) for size, full in sizes)
+    if not (fits and equal(parameter.shape[-3 - axis], 1)):
+        line = "row" if axis == -2 else "column"
+        raise ValueError(f"{name} must be one number, or one for each {line} of {codes.shape}, got shape {given}")
+    return parameter
+
+
+def _per_channel(parameter: Array, sums: Tensor, name: str) -> Array:
+    if parameter.size != 1 and parameter.shape != sums.shape[1:2]:
+        raise ValueError(f"{name} must be one number, or {sums.shape[1]}, got shape {parameter.shape}")
+    return parameter.reshape(-1, *[1] * (sums.ndim - 2))
+
+
+@op("ConvInteger", since=10, heavy=True, differentiable=False)
 def conv_integer(
-    x: Tensor | Pending,
-    w: PlainWeight,
+    x: Tensor,
+    w: Array,
     x_zero_point: Array | None = None,
-    w_zero_point: PlainWeight | None = None,
+    w_zero_point: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = None,
@@ -44,23 +86,22 @@ def conv_integer(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
-) -> Operand:
+) -> Tensor:
     check_kernel_shape(kernel_shape, w.shape)
     window = window_options(auto_pad, pads, strides, dilations)
-    return quantized_conv_layer(x, w, x_zero_point, w_zero_point, groups=group, **window)
+    return jaxops.quantized_conv(x, w, x_zero_point, w_zero_point, groups=group, **window)
 
 
-@op("QLinearConv", since=10, takes_pending=True, layout=CHANNELS_LAST, heavy=True, differentiable=False)
+@op("QLinearConv", since=10, heavy=True, differentiable=False)
 def qlinear_conv(
-    x: Tensor | Pending,
+    x: Tensor,
     x_scale: Frozen[Array],
     x_zero_point: Array,
-    w: PlainWeight,
+    w: Array,
     w_scale: Frozen[Array],
-    w_zero_point: PlainWeight,
+    w_zero_point: Array,
     y_scale: Frozen[Array],
-    y_zero_point: PlainWeight,
+    y_zero_point: Array,
     bias: Array | None = None,
     *,
     auto_pad: str = "NOTSET",
@@ -69,9 +110,13 @@ def qlinear_conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
-) -> Operand:
+) -> Tensor:
     check_kernel_shape(kernel_shape, w.shape)
     window = window_options(auto_pad, pads, strides, dilations)
-    sums = quantized_conv_layer(x, w, x_zero_point, w_zero_point, groups=group, **window)
-    return requantized(sums, bias, x_scale, w_scale, y_scale, y_zero_point)
+    sums = jaxops.quantized_conv(x, w, x_zero_point, w_zero_point, groups=group, **window)
+    if bias is not None:  # in floats, as a kernel adds it
+        sums = elementwise(
+            lambda y, c: y.astype(np.float32) + c.astype(np.float32), sums, _per_channel(bias, sums, "the bias")
+        )
+    scales = _single(x_scale, "x_scale"), _per_channel(w_scale, sums, "w_scale"), _single(y_scale, "y_scale")
+    return jaxops.rescale(sums, *scales, _single(y_zero_point, "y_zero_point"))

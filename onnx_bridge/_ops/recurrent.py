@@ -75,7 +75,6 @@ def gru(
         direction,
         hidden_size,
         layout,
-        may_pack=bool(linear_before_reset) and clip is None,
     )
 
 
@@ -115,5 +114,4 @@ def lstm(
         direction,
         hidden_size,
         layout,
-        may_pack=p is None and clip is None and not input_forget,
     )

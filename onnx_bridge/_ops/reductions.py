@@ -7,16 +7,15 @@ from jax import Array
 
 import jaxops
 from jaxops.extend import is_float, normalize_axis, same_shape, widened
-from onnx_bridge._graph.inputs import HostValue, Tensor, Value
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op
-from onnx_bridge._tracing import layouts
+from onnx_bridge._graph.inputs import HostValue, Tensor
+from onnx_bridge._graph.registry import op
 from onnx_bridge._tracing.resolve import listed
 
 Reduction = Callable[..., Tensor]  # called as `reduce(x, axes, keepdims=)`
 
 
 def _declare(kind: str, reduce: Reduction) -> None:
-    @op(kind, layout=layouts.along_axes(1))
+    @op(kind)
     def adapter(
         x: Tensor, axes: HostValue | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
@@ -49,12 +48,8 @@ _declare("ReduceMax", jaxops.reduce_max)
 _declare("ReduceMin", jaxops.reduce_min)
 
 
-def _arg_layout(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    return layouts.along_axis(0)(inputs, attributes) if attributes.get("keepdims", 1) else None
-
-
 def _declare_arg(kind: str, find: Reduction) -> None:
-    @op(kind, layout=_arg_layout, differentiable=False)
+    @op(kind, differentiable=False)
     def adapter(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         return find(x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
 

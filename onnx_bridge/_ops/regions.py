@@ -5,9 +5,6 @@ from jaxops.extend import check_choice, equal
 from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._indices import check_range
-from onnx_bridge._tracing import layouts
-
-_CHANNELS_LAST = layouts.channels_last(always=True)
 
 
 def _checked(images: Tensor, x: Tensor) -> Tensor:
@@ -16,7 +13,7 @@ def _checked(images: Tensor, x: Tensor) -> Tensor:
     return images
 
 
-@op("RoiAlign", since=10, layout=_CHANNELS_LAST, heavy=True)
+@op("RoiAlign", since=10, heavy=True)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -29,7 +26,6 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
     opset: int,
-    channels_last: bool = False,
 ) -> Tensor:
     coordinates = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
     check_choice("coordinate_transformation_mode", coordinates, ("half_pixel", "output_half_pixel"))
@@ -43,11 +39,10 @@ def roi_align(
         sampling_ratio=sampling_ratio,
         reduction="mean" if mode.lower() == "avg" else "max",
         aligned=coordinates == "half_pixel",
-        channels_last=channels_last,
     )
 
 
-@op("com.microsoft::CropAndResize", layout=_CHANNELS_LAST, heavy=True)
+@op("com.microsoft::CropAndResize", heavy=True)
 def crop_and_resize(
     x: Tensor,
     rois: Tensor,
@@ -56,7 +51,6 @@ def crop_and_resize(
     *,
     extrapolation_value: float = 0.0,
     mode: str = "bilinear",
-    channels_last: bool = False,
 ) -> Tensor:
     check_choice("mode", mode.lower(), ("bilinear", "nearest"))
     return jaxops.crop_and_resize(
@@ -66,14 +60,11 @@ def crop_and_resize(
         output_size=crop_size.ravel().tolist(),
         method=mode.lower().removeprefix("bi"),
         fill_value=extrapolation_value,
-        channels_last=channels_last,
     )
 
 
-@op("MaxRoiPool", layout=_CHANNELS_LAST, heavy=True)
-def max_roi_pool(
-    x: Tensor, rois: Tensor, *, pooled_shape: tuple[int, ...], spatial_scale: float = 1.0, channels_last: bool = False
-) -> Tensor:
+@op("MaxRoiPool", heavy=True)
+def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: tuple[int, ...], spatial_scale: float = 1.0) -> Tensor:
     if rois.ndim != 2 or not equal(rois.shape[1], 5):
         raise ValueError(f"rois must have shape [n, 5], got {rois.shape}")
     boxes, images = rois[:, 1:5], rois[:, 0].astype(int)
@@ -83,5 +74,4 @@ def max_roi_pool(
         _checked(images, x),
         output_size=pooled_shape,
         spatial_scale=spatial_scale,
-        channels_last=channels_last,
     )

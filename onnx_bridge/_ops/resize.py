@@ -3,24 +3,14 @@
 import numpy as np
 
 import jaxops
-from jaxops.extend import check_choice, normalize_axes
-from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor, Value
+from jaxops.extend import check_choice
+from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import Attributes, LayoutPlan, op, rewrite
-from onnx_bridge._graph.traits import Trait
+from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._tracing.resolve import listed
-from onnx_bridge._tracing.values import Transposed
 
 
-def _as_it_lies(inputs: list[Value], attributes: Attributes) -> LayoutPlan:
-    x = inputs[0]
-    if not isinstance(x, Transposed):
-        return None
-    axes = tuple(x.permutation[axis] for axis in normalize_axes(attributes.get("axes") or range(x.ndim), x.ndim))
-    return [x.base, *inputs[1:]], {**attributes, "axes": axes}, x.permutation
-
-
-@op("Resize", since=11, traits=Trait.STORES, layout=_as_it_lies)
+@op("Resize", since=11)
 def resize(
     x: Tensor,
     roi: Frozen[PlainWeight] | None = None,
@@ -60,13 +50,13 @@ def resize(
     )
 
 
-@op("Resize", since=10, layout=_as_it_lies)
-@op("Upsample", since=7, layout=_as_it_lies)
-def resize_by_scales(x: Tensor, scales: Sizes, *, mode: str = "nearest", axes: tuple[int, ...] | None = None) -> Tensor:
-    """These versions do not say where a result lies, so this follows ONNX Runtime. `axes` is the layout rule's."""
+@op("Resize", since=10)
+@op("Upsample", since=7)
+def resize_by_scales(x: Tensor, scales: Sizes, *, mode: str = "nearest") -> Tensor:
+    """These versions do not say where a result lies, so this follows ONNX Runtime."""
     factors, method = listed(scales), "linear" if mode == "bilinear" else mode
     roundings = ["ceil" if scale < 1 else "floor" for scale in factors]
-    return jaxops.resize(x, scales=factors, axes=axes, method=method, coordinates="asymmetric", rounding=roundings)
+    return jaxops.resize(x, scales=factors, method=method, coordinates="asymmetric", rounding=roundings)
 
 
 @rewrite("Upsample")

@@ -8,16 +8,16 @@ from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
-from onnx_bridge._tracing import layouts, trace
+from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.resolve import listed
 
 
-@op("Slice", layout=layouts.along_axes(3))
+@op("Slice")
 def slice_(x: Tensor, starts: Sizes, ends: Sizes, axes: HostValue | None = None, steps: Sizes | None = None) -> Tensor:
     return jaxops.strided_slice(x, listed(starts), listed(ends), listed(steps), axes=listed(axes))
 
 
-@op("Split", layout=layouts.along_axis(0))
+@op("Split")
 def split_(
     x: Tensor, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, output_count: int
 ) -> tuple[Tensor, ...]:

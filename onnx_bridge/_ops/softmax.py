@@ -11,7 +11,6 @@ from jaxops.extend import normalize_axis
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import ELEMENTWISE, require_float
-from onnx_bridge._tracing import layouts
 
 
 def _declare(kind: str, function: Callable[..., Tensor], *, differentiable: bool = True) -> None:
@@ -20,7 +19,7 @@ def _declare(kind: str, function: Callable[..., Tensor], *, differentiable: bool
         require_float(x)
         return function(x, range(normalize_axis(axis, x.ndim), x.ndim))
 
-    @op(kind, since=13, layout=layouts.along_axis(-1), differentiable=differentiable)
+    @op(kind, since=13, differentiable=differentiable)
     def along_axis(x: Tensor, *, axis: int = -1) -> Tensor:
         require_float(x)
         return function(x, [normalize_axis(axis, x.ndim)])

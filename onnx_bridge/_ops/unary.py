@@ -5,29 +5,20 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.extend import is_float, rounded, widened
+from jaxops.extend import activation, is_float, rounded, widened
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._elementwise import ELEMENTWISE, on_floats
-from onnx_bridge._ops._steps import Rule, named
 
 
-def _declare(
-    kind: str, since: int, function: Callable[[Array], Array], *, integers: bool = False, step: Rule | None = None
-) -> None:
+def _declare(kind: str, since: int, function: Callable[[Array], Array], *, integers: bool = False) -> None:
     def adapter(x: Array) -> Array:
         return function(x)
 
-    op(kind, since=since, step=step, **ELEMENTWISE)(adapter if integers else on_floats(adapter))
+    op(kind, since=since, **ELEMENTWISE)(adapter if integers else on_floats(adapter))
 
 
 def _erf(x: Array) -> Array:
     return lax.erf(widened(x) if is_float(x.dtype) else x.astype(float)).astype(x.dtype)
-
-
-def _accurate_tanh(x: Array) -> Array:
-    """XLA's own is several units in the last place off near 1, and exported GELUs go on to take `1 + tanh(x)`."""
-    decay = jnp.exp(-2 * jnp.abs(x))
-    return jnp.where(jnp.abs(x) < 1, jnp.tanh(x), jnp.sign(x) * (1 - 2 * decay / (1 + decay)))
 
 
 _declare("Abs", 1, jnp.abs, integers=True)
@@ -51,7 +42,7 @@ _declare("Acos", 7, jnp.arccos)
 _declare("Atan", 7, jnp.arctan)
 _declare("Sinh", 9, jnp.sinh)
 _declare("Cosh", 9, jnp.cosh)
-_declare("Tanh", 1, _accurate_tanh, step=named("tanh"))
+_declare("Tanh", 1, lambda x: activation(x, "tanh"))
 _declare("Asinh", 9, jnp.arcsinh)
 _declare("Acosh", 9, jnp.arccosh)
 _declare("Atanh", 9, jnp.arctanh)

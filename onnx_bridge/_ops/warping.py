@@ -1,17 +1,16 @@
 """Operators that read an image at computed positions, or put one together from blocks."""
 
+from jax import Array
+
 import jaxops
 from jaxops.extend import equal
-from onnx_bridge._graph.inputs import HostValue, PlainWeight, Sizes, Tensor
+from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.resolve import listed
 
-_CHANNELS_LAST = layouts.channels_last(always=True)
 
-
-@op("GridSample", since=16, layout=_CHANNELS_LAST)
+@op("GridSample", since=16)
 def grid_sample(
     x: Tensor,
     grid: Tensor,
@@ -19,12 +18,9 @@ def grid_sample(
     align_corners: int = 0,
     mode: str = "linear",
     padding_mode: str = "zeros",
-    channels_last: bool = False,
 ) -> Tensor:
     method = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
-    return jaxops.grid_sample(
-        x, grid, method=method, padding=padding_mode, align_corners=bool(align_corners), channels_last=channels_last
-    )
+    return jaxops.grid_sample(x, grid, method=method, padding=padding_mode, align_corners=bool(align_corners))
 
 
 @op("AffineGrid", since=20)
@@ -35,10 +31,10 @@ def affine_grid(theta: Tensor, size: Sizes, *, align_corners: int = 0) -> Tensor
     return jaxops.affine_grid(theta, spatial, align_corners=bool(align_corners))
 
 
-@op("DeformConv", since=19, layout=_CHANNELS_LAST, heavy=True)
+@op("DeformConv", since=19, heavy=True)
 def deformable_convolution(
     x: Tensor,
-    w: PlainWeight,
+    w: Array,
     offset: Tensor,
     b: Tensor | None = None,
     mask: Tensor | None = None,
@@ -49,11 +45,10 @@ def deformable_convolution(
     offset_group: int = 1,
     pads: Ints = None,
     strides: Ints = None,
-    channels_last: bool = False,
 ) -> Tensor:
     check_kernel_shape(kernel_shape, w.shape)
     window = window_options("NOTSET", pads, strides, dilations)
-    options = {"groups": group, "offset_groups": offset_group, "channels_last": channels_last}
+    options = {"groups": group, "offset_groups": offset_group}
     return jaxops.deform_conv(x, w, offset, b, mask=mask, **window, **options)
 
 

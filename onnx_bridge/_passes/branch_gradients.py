@@ -8,7 +8,7 @@ from collections import Counter
 
 from jaxops.extend import same_shape
 from onnx_bridge._graph.nodes import Builder, Graph, Model, Node
-from onnx_bridge._tracing import layouts
+from onnx_bridge._graph.traits import Trait
 
 # Operators that can make an infinity or a NaN of ordinary numbers.
 _SINGULAR = frozenset(
@@ -47,7 +47,7 @@ def _branch(result: str, producers: dict[str, Node], uses: Counter[str]) -> list
 def _is_pointwise(node: Node) -> bool:
     if node.kind in ("Cast", "jaxops::GradientWhere"):
         return True
-    return node.op.layout is layouts.elementwise and node.op.differentiable and len(node.outputs) == 1
+    return node.has(Trait.ELEMENTWISE) and node.op.differentiable and len(node.outputs) == 1
 
 
 def _broadcast_inputs(node: Node) -> list[str]:

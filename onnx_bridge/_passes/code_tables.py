@@ -13,11 +13,11 @@ from jax import Array
 from onnx_bridge._graph.errors import BridgeError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Builder, Model, Node
+from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._passes.folding import on_the_host
 from onnx_bridge._passes.index import Index, replace_nodes
 from onnx_bridge._passes.integer_products import code_parameters
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.evaluator import evaluate
 from onnx_bridge._tracing.trace import Trace
 from onnx_bridge._tracing.weights import Weights
@@ -92,7 +92,7 @@ def _treats_all_elements_alike(index: Index, node: Node) -> bool:
     if node.kind in ("QuantizeLinear", "DequantizeLinear"):
         return (found := code_parameters(index, node)) is not None and not found[0].ndim
     has_only_scalars = not any(getattr(index.constant(name), "ndim", 0) for name in node.inputs)
-    return node.op.layout is layouts.elementwise and has_only_scalars and not node.op.random and len(node.outputs) == 1
+    return node.has(Trait.ELEMENTWISE) and has_only_scalars and not node.op.random and len(node.outputs) == 1
 
 
 def _steering(nodes: Sequence[Node]) -> list[str]:

@@ -18,7 +18,6 @@ from onnx_bridge._graph.registry import OPERATORS
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._passes.weight_kernels import fold_in_numpy
-from onnx_bridge._tracing import layouts
 from onnx_bridge._tracing.evaluator import device_value, evaluate
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.trace import NeedsCut, Trace
@@ -110,7 +109,7 @@ def _compiled_value(node: Node, inputs: list[Value], limit: int) -> tuple[Value,
         values = {**values, **fixed}
         with Trace(Weights()).active() as state:
             evaluate([node], values)
-            results = [layouts.settled(device_value(values[name])) if name else np.zeros(()) for name in node.outputs]
+            results = [device_value(values[name]) if name else np.zeros(()) for name in node.outputs]
             return tuple(results), state.fault
 
     with on_the_host():

@@ -10,9 +10,11 @@ from onnx import TensorProto
 from onnx_bridge._graph.nodes import Builder, Model, Node
 from onnx_bridge._ops.batch_norm import is_per_channel_map
 from onnx_bridge._passes.index import Index, replace_nodes
-from onnx_bridge._tracing import layouts
 
 _LAYERS = ("Conv", "ConvTranspose")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "Clip")
+_ACTIVATIONS: tuple[str, ...] = ("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid", "Tanh")
+_ACTIVATIONS += ("Swish", "HardSwish", "Mish", "Gelu", "jaxops::Gate")
 _ON_THE_FIRST_INPUT = ("AveragePool", "GlobalAveragePool", "MaxPool", "Resize", "Slice", "Split")
 
 
@@ -53,7 +55,6 @@ def _floats(node: Node) -> list[str]:
         return node.inputs[:1]
     if node.kind == "Pad":
         return list(filter(None, node.inputs[:3:2]))
-    is_elementwise = node.op.step is not None and node.op.layout is layouts.elementwise
     is_normalization = node.kind == "BatchNormalization" and is_per_channel_map(node)
-    takes_all = is_elementwise or is_normalization or node.kind in (*_LAYERS, "Concat")
+    takes_all = is_normalization or node.kind in (*_LAYERS, *_ARITHMETIC, *_ACTIVATIONS, "Concat")
     return list(filter(None, node.inputs)) if takes_all else []

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxops.extend import current_platform, is_padded
 from onnx_bridge._graph.errors import UnsupportedError
+from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._tracing.values import Operand
 
 _LACKED = tuple(map(np.dtype, (jnp.int2, jnp.uint2, np.complex128)))  # its compiler can abort the process on 2 bits
 _IN_PART = tuple(map(np.dtype, (jnp.int4, jnp.uint4, np.float64)))
@@ -20,7 +20,7 @@ def doubt(node: Node, values: object) -> str | None:
     """
     if current_platform() != "tpu":
         return None
-    dtypes = [x.dtype for x in jax.tree.leaves(values, is_padded) if isinstance(x, Operand)]
+    dtypes = [x.dtype for x in jax.tree.leaves(values, is_padded) if isinstance(x, Tensor)]
     advice = "Convert the model to a type that it has, or run it on a CPU or a GPU"
     if lacked := [each for each in _LACKED if each in dtypes]:
         raise UnsupportedError(f"{node.origin} computes with {lacked[0]}, which a TPU lacks. {advice}")

@@ -1,14 +1,14 @@
 """The one evaluator. It walks nodes under a JAX trace, and keeps on the host whatever can stay there."""
 
 import functools
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops import Padded, ScheduleError
-from jaxops.extend import NeedsExact, Size, aware, harmless, is_padded, lowering_node, on_device, raw, require_static
+from jaxops.extend import NeedsExact, Size, aware, harmless, is_padded, on_device, raw, require_static
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
@@ -17,38 +17,26 @@ from onnx_bridge._graph.registry import Attributes
 from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import Float6Array, HostArray
-from onnx_bridge._tracing import device_types, layouts, pending, trace
+from onnx_bridge._tracing import device_types, trace
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.trace import NeedsCut
-from onnx_bridge._tracing.values import SizeArray, Transposed, size_array
+from onnx_bridge._tracing.values import SizeArray, size_array
 
 Values = MutableMapping[str, Value]
 _MOST_TRACED_SIZES = 16
 
 
-def evaluate(nodes: Sequence[Node], values: Values, outputs: Collection[str] | None = None) -> None:
-    """Run `nodes` in order under the current trace, reading and writing `values`.
-
-    If `outputs` names all the values that the caller will read, kernels take over the nodes that follow them.
-    """
+def evaluate(nodes: Sequence[Node], values: Values) -> None:
+    """Run `nodes` in order under the current trace, reading and writing `values`."""
     state = trace.current()
-    waiting = set() if outputs is None else pending.may_wait(nodes, outputs)
-    lonely = set() if outputs is None else pending.between_kernels(nodes)
-    shared = set() if outputs is None else pending.may_be_shared(nodes, outputs)
     for node in nodes:
         inputs = tuple(values[name] if name else None for name in node.inputs)
         if state.match_types is not None:
             inputs = state.match_types(node, inputs)
         state.node, state.inputs = node, inputs
         try:
-            with jax.named_scope(node.origin.name), lowering_node(node.origin.name):
-                results, is_shared = pending.absorbed(node, inputs), False
-                if results is None and (node in lonely or (outputs is not None and pending.reads_codes(node, inputs))):
-                    results, is_shared = pending.restarted(node, inputs), node.outputs[0] in shared
-                if results is None:
-                    results, is_shared = _apply(node, pending.for_adapter(node, inputs), values), False
-                if node.outputs[0] not in waiting and not is_shared:
-                    results = pending.computed(results)
+            with jax.named_scope(node.origin.name):
+                results = _apply(node, list(inputs), values)
             store_results(node, results, values)
             doubt = device_types.doubt(node, (inputs, results))
             state.doubt = state.doubt or doubt
@@ -119,18 +107,7 @@ def _apply(node: Node, inputs: list[Value], values: Values) -> Value:
             inputs[at] = device_value(value)
     if node.subgraphs:
         attributes = {**attributes, "values": values}
-    permutation, preferred = None, False
-    if op.layout is not layouts.transparent:
-        if op.layout is not None and (plan := op.layout(inputs, attributes)) is not None:
-            preferred = op.heavy or any(isinstance(x, Transposed) and x.preferred for x in inputs)
-            inputs, attributes, permutation = plan
-        inputs = [layouts.settled(value) for value in inputs]
-    results = _call(node, inputs, attributes)
-    if permutation is None:
-        return results
-    return jax.tree.map(
-        lambda result: layouts.transposed(result, permutation, preferred=preferred), results, is_leaf=is_padded
-    )
+    return _call(node, inputs, attributes)
 
 
 def _call(node: Node, inputs: list[Value], attributes: Attributes) -> Value:
@@ -164,9 +141,9 @@ def _is_plain_host(value: Value) -> bool:
 
 
 def device_value(value: Value) -> Value:
-    """Any value as an operand. Padding and waiting transposes stay as they are."""
+    """Any value as an operand. Padding stays as it is."""
     if isinstance(value, list):
-        return [layouts.settled(device_value(each)) for each in value]
+        return list(map(device_value, value))
     if isinstance(value, SizeArray):
         dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         return jnp.stack([on_device(item, dtype) for item in value.items.flat]).reshape(value.shape)
@@ -182,7 +159,6 @@ def host_value(value: Value, node: Node, position: int) -> HostArray | SizeArray
     if value is None or isinstance(value, (np.ndarray, SizeArray)):
         return value
     state, name = trace.current(), node.inputs[position]
-    value = layouts.settled(value)
     if isinstance(value, Padded):
         raise NeedsExact(*value.sizes)
     if state.can_cut and not node.has(Trait.TRIMS):

@@ -18,7 +18,7 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing import faults
-from onnx_bridge._tracing.weights import Weights
+from onnx_bridge._tracing.weights import Weights, narrowed
 
 T = TypeVar("T")
 
@@ -114,7 +114,8 @@ class Trace(SizeTrace):
         return (self.capacities or {}).get(self.node.origin.name)
 
     def prepare(self, function: Callable[..., object], *weights: object, **options: Hashable) -> object:
-        return self.weights.prepare(function, weights, options)
+        forms = self.weights.prepare(function, weights, options)
+        return jax.tree.map(lambda leaf: jnp.asarray(narrowed(leaf)) if isinstance(leaf, np.ndarray) else leaf, forms)
 
     def to_device(self, constant: HostArray) -> Array:
         return cast(Array, self.weights.to_device(constant))

@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import Padded
-from jaxops.extend import Dim, Number, Pending, resolved
-from onnx_bridge._graph.inputs import Tensor, Value
+from jaxops.extend import Number, resolved
+from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import Float6Array, HostArray
 
 
@@ -30,28 +30,6 @@ class SizeArray:
         return self.items.ndim
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Transposed:
-    """Stands for `transpose(base, permutation)`, where `base` is a plain, padded or pending array."""
-
-    base: "Tensor | Pending"
-    permutation: tuple[int, ...]
-    preferred: bool = False  # whether an operator chose this layout, as opposed to the graph transposing
-
-    @property
-    def shape(self) -> tuple[Dim, ...]:
-        return tuple(self.base.shape[axis] for axis in self.permutation)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.permutation)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.base.dtype
-
-
-Operand: TypeAlias = Tensor | Transposed | Pending
 HostTensor: TypeAlias = HostArray | SizeArray
 
 

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.extend import FEW, Constant
 from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray
-
-EMBEDDED_ELEMENTS = 32  # smaller constants go into the executable, where XLA can fold them
 
 
 class Weights:
@@ -18,7 +17,12 @@ class Weights:
     def to_device(self, value: HostArray) -> jax.Array | Float6Array:
         if value.dtype in FLOAT6:
             return Float6Array(jnp.asarray(value.view(np.uint8)), value.dtype)
-        return jnp.asarray(narrowed(value))
+        if (value := narrowed(value)).size <= FEW:
+            return jnp.asarray(value)
+        return Constant(value.shape, value.dtype, self._reader(value))()
+
+    def _reader(self, value: HostArray) -> Callable[[], HostArray]:
+        return lambda: value
 
     def prepare(
         self, function: Callable[..., object], weights: Sequence[object], options: Mapping[str, object]
@@ -31,10 +35,7 @@ class Weights:
     def _prepare_constants(
         self, function: Callable[..., object], weights: Sequence[HostArray | None], options: Mapping[str, object]
     ) -> object:
-        results = function(*weights, **options)
-        return jax.tree.map(
-            lambda leaf: Weights.to_device(self, leaf) if isinstance(leaf, np.ndarray) else leaf, results
-        )
+        return function(*weights, **options)
 
 
 def narrowed(value: HostArray) -> HostArray:

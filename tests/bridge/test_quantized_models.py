@@ -1,13 +1,22 @@
 """A small network as ONNX Runtime's quantiser writes it, in each of its three styles."""
 
-import jax
 import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
 
+import jaxops
 import onnx_bridge
-from tests.harness import assert_same, onnxruntime_outputs, parse, run, run_padded, with_constants, with_weights
+from tests.harness import (
+    assert_same,
+    explained,
+    onnxruntime_outputs,
+    parse,
+    run,
+    run_padded,
+    with_constants,
+    with_weights,
+)
 
 NETWORK = """g (float[n, 3, h, w] x, float[8, 3, 3, 3] w1, float[8] b1, float[8, 1, 3, 3] w2, float[4, 16, 1, 1] w3,
                float[5, 4] w4, float[5] b4) => (float[n, 5] y) {
@@ -34,15 +43,6 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def transposes(jaxpr):
-    """The shapes that are transposed, in nested calls too."""
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "transpose":
-            yield equation.invars[0].aval.shape
-        for inner in equation.params.values():
-            yield from transposes(inner) if hasattr(inner, "eqns") else ()
-
-
 @pytest.mark.parametrize("style", ["dynamic", "QDQ", "QOperator"])
 def test_a_quantised_network_matches_and_stays_channels_last(style, tmp_path):
     rng, model = np.random.default_rng(0), parse(NETWORK, opset=17)
@@ -62,8 +62,11 @@ def test_a_quantised_network_matches_and_stays_channels_last(style, tmp_path):
     model = onnx.load(target)
     assert_same(run_padded(model, feed, ["n", "h", "w"]), onnxruntime_outputs(model, feed))
     fn, params = onnx_bridge.to_jax(model)
-    images = [shape for shape in transposes(jax.make_jaxpr(fn)(params, feed)) if {10, 11} & set(shape)]
-    assert {np.prod(shape) for shape in images} == {feed["x"].size}  # the input alone
+    (fast := jaxops.jit(fn))(params, feed)
+    work = explained(fast)
+    layers = [at for at, each in enumerate(work) if "conv" in each.kind]
+    moves = [at for at, each in enumerate(work) if "transpose" in (each.kind, *each.steps)]
+    assert moves[0] < layers[0] and not [at for at in moves if layers[0] < at < layers[-1]]
 
 
 @pytest.mark.parametrize(

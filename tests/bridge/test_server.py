@@ -82,7 +82,7 @@ def test_deleting_a_session_frees_its_weights_without_a_collection(body, request
         return [array.shape for array in jax.live_arrays() if array.size in (67 * 61, 67 * 64)]  # as it is, or packed
 
     on_host = weakref.ref(session._environment.model.constants["w"])
-    assert on_device()
+    assert bool(on_device()) != ("Det" in body)  # that one fails while it is traced, before anything is packed
     del session
     assert (on_device(), on_host()) == ([], None)
 

@@ -1,9 +1,10 @@
 """Seeded random cases, each of which holds a kernel to its JAX definition.
 
 A case is a function of a random generator. It returns a `Case`, which is run with each instruction set and compared
-with what XLA's kernels give.
+with what the primitives' definitions give.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -15,38 +16,43 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.reshape import closed_up
+from jaxops._core.operation import by_definition
 from jaxops._core.windows import Window
 from jaxops._kernels import kinds
 from jaxops._kernels.cpu import conv as cpu_conv
 from jaxops._kernels.cpu import indexing, layout, library, rows
 from jaxops._kernels.cpu import integers as cpu_integers
-from jaxops._kernels.epilogue import Step, finish
 from jaxops._kernels.interface import best
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense
-from jaxops._kernels.xla.sizes import cleared
 from jaxops._ops.attention import attend_plain
 from jaxops._ops.cache import Decoding, decode
 from jaxops._ops.experts import prepare_experts, prepare_quantized_experts
-from jaxops._ops.normalization import normalize_groups, normalize_rows
 from jaxops._ops.quantization.weights import linear_weights
+from jaxops._primitives.constant import Constant
+from jaxops._primitives.convolutions import Convolution, IntegerConvolution
+from jaxops._primitives.epilogue import Step, activation, finish
+from jaxops._primitives.joining import CloseUp
+from jaxops._primitives.products import BlockProduct, IntegerProduct, Product
+from jaxops._primitives.statistics import Normalize, Sum
 
 needs_kernels = pytest.mark.skipif(not library.available(), reason="the kernels are not built")
 
 F32 = np.dtype(np.float32)
+RELU = Step("clamp", (0, math.inf))
 # Around the edges of every vector, panel and tile.
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 24, 31, 33, 48, 49, 64, 65, 96, 100)
 
 
 @dataclasses.dataclass
 class Case:
-    function: Callable
+    function: Callable  # of operators or primitives, so that the pass chooses the kernel
     arguments: tuple
     real: tuple = ()  # the true sizes of the result's leading axes
     tolerance: float = 2e-5  # as a share of the largest finite result; codes may be off by one after a float sum
     exact: bool = False
     precision: str = "float32"
     x64: bool = False
+    direct: Callable | None = None  # the same, as a call of the very kernel that is to be tested
 
 
 def pick(rng, options):
@@ -71,7 +77,7 @@ def steps(rng, shape, *, tensors=True, quantizes=True):
     """A random epilogue. The commonest kind, which kernels keep in registers, comes half of the time."""
     vector, tensor = floats(rng, shape[-1]), floats(rng, *shape)
     if rng.random() < 0.5:
-        usual = [Step("add", operand=vector), *[Step("add", operand=tensor)] * tensors, Step("relu")]
+        usual = [Step("add", operand=vector), *[Step("add", operand=tensor)] * tensors, RELU]
         if rng.random() < 0.5:
             usual[-1:-1] = [pick(rng, [Step("gate", (0.2, 0.5, 0, 1)), Step("swish", (1.7,))])]
             usual = [Step("subtract", operand=vector[::-1]), Step("multiply", operand=vector), *usual]
@@ -108,22 +114,76 @@ def with_padding(rng, x, least=1):
     return garbage, sizes
 
 
+def after_steps(y, epilogue):
+    """The steps that make codes are primitives, since the pass cannot tell them from their arithmetic."""
+    for step in epilogue:
+        if step.kind in ("quantize", "look_up"):
+            y = activation(y, step.kind, *step.numbers, operand=step.operand)
+        else:
+            y = finish(y, (step,), F32)
+    return y
+
+
+def for_each_axis(sizes, rank):
+    """A kernel's vector of true sizes, as primitives take them."""
+    return () if sizes is None else (*sizes, *[None] * (rank - len(sizes)))
+
+
+def constant(x):
+    return Constant(x.shape, x.dtype, lambda: x)()
+
+
+def by_primitive(problem, x, weights, epilogue, sizes):
+    w, *others = [each if each is None else (constant if problem.constant else jnp.asarray)(each) for each in weights]
+    if isinstance(problem, Blocks):
+        y = BlockProduct(problem.n, problem.expand, problem.options, True, problem.may_round)(x, None, w, *others)
+    elif isinstance(problem, Dense) and isinstance(x, Codes):
+        y = IntegerProduct()(x.codes, w, x.zero_point, *others)
+    elif isinstance(problem, Dense):
+        y = Product(problem.transposed)(x, w, None)
+    elif isinstance(x, Codes):
+        operation = IntegerConvolution(problem.window, problem.groups)
+        y = operation(x.codes, w, x.zero_point, *others, *for_each_axis(sizes, w.ndim))
+    else:
+        y = Convolution(problem.window, problem.groups, problem.transposed)(x, w, None, *for_each_axis(sizes, w.ndim))
+    return after_steps(y, epilogue)
+
+
 def by_kernel(kind, name, problem, x, weights, epilogue, sizes):
-    """`weights` are NumPy arrays, so they are prepared on the host if the problem says that they are constant."""
+    """`weights` are NumPy arrays, so they are prepared on the host if the problem says that they are constant.
+
+    Without a `name`, the built-in rule chooses.
+    """
+    if name == "depthwise" and problem.in_channels > problem.groups * library.current().lanes:
+        name = None
     named = [each for each in kind.kernels if each.name == name and each.is_native]
-    kernel = named[0] if library.is_usable() else best(kind.kernels, problem)
+    kernel = named[0] if name else best(kind.kernels, problem)
     if kernel is cpu_integers.WINOGRAD and library.current().has_vnni:
         kernel = cpu_integers.CONV
-    if name == "depthwise" and library.is_usable() and problem.in_channels > problem.groups * library.current().lanes:
-        kernel = best(kind.kernels, problem)
-    assert kernel.supports(problem)
+    assert kernel.is_native and kernel.supports(problem)
     weights = weights if problem.constant else [each if each is None else jnp.asarray(each) for each in weights]
     return kernel.apply(x, kernel.prepare(*weights, problem=problem.of_weights), epilogue, sizes, problem)
 
 
 def layer_case(kind, name, problem, x, weights, epilogue, sizes, real, **options):
-    function = functools.partial(lambda x, epilogue, sizes: by_kernel(kind, name, problem, x, weights, epilogue, sizes))
-    return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(real), **options)
+    return Case(
+        lambda x, epilogue, sizes: by_primitive(problem, x, weights, epilogue, sizes),
+        (x, epilogue, sizes),
+        () if sizes is None else tuple(real),
+        direct=lambda x, epilogue, sizes: by_kernel(kind, name, problem, x, weights, epilogue, sizes),
+        **options,
+    )
+
+
+def rows_case(kernel, problem, function, x, epilogue, sizes, **options):
+    """`function(x, sizes)` is what the kernel does before its epilogue."""
+    return Case(
+        lambda x, epilogue, sizes: after_steps(function(x, sizes), epilogue),
+        (x, epilogue, sizes),
+        () if sizes is None else tuple(sizes),
+        direct=lambda x, epilogue, sizes: kernel.apply(x, None, epilogue, sizes, problem),
+        **options,
+    )
 
 
 def dense(rng):
@@ -280,10 +340,12 @@ def activated_line(rng):
     step = Step("leaky", (pick(rng, [0.1, 0.0, -0.5, 2.0]),))
 
     def function(x, epilogue, sizes):
-        x = cpu_conv.Activated(x, step) if library.is_usable() else finish(x, (step,), F32)
-        return by_kernel(kinds.CONV, "winograd", problem, x, [w], epilogue, sizes)
+        return by_primitive(problem, after_steps(x, (step,)), [w], epilogue, sizes)
 
-    return Case(function, (x, steps(rng, problem.result_shape), sizes), true_result(problem, sizes))
+    def direct(x, epilogue, sizes):
+        return by_kernel(kinds.CONV, "winograd", problem, cpu_conv.Activated(x, step), [w], epilogue, sizes)
+
+    return Case(function, (x, steps(rng, problem.result_shape), sizes), true_result(problem, sizes), direct=direct)
 
 
 def integer_steps(rng, shape, depth):
@@ -362,14 +424,14 @@ def separable(rng):
         return Codes(x, zero) if is_integer else x
 
     def function(x, between, sizes):
-        if library.is_usable():
-            prepared = kind.kernels[-1].prepare(*first, problem=inner.of_weights)
-            middle = cpu_conv.Depthwise(wrapped(x), prepared, between, sizes, inner)
-        else:
-            middle = by_kernel(kind, "depthwise", inner, wrapped(x), first, between, sizes)
+        return by_primitive(outer, wrapped(by_primitive(inner, wrapped(x), first, between, sizes)), second, (), None)
+
+    def direct(x, between, sizes):
+        prepared = kind.kernels[-1].prepare(*first, problem=inner.of_weights)
+        middle = cpu_conv.Depthwise(wrapped(x), prepared, between, sizes, inner)
         return by_kernel(kind, "native", outer, wrapped(middle), second, (), None)
 
-    return Case(function, (x, between, sizes), true_result(inner, sizes)[:-1], exact=is_integer)
+    return Case(function, (x, between, sizes), true_result(inner, sizes)[:-1], exact=is_integer, direct=direct)
 
 
 def blocks(rng):
@@ -394,13 +456,7 @@ def blocks(rng):
     x, sizes = with_padding(
         rng, x * np.repeat(2 ** rng.integers(-8, -4, (*leading, count)).astype(F32), block, -1)[..., :k]
     )
-
-    def function(x, epilogue, sizes):
-        return by_kernel(
-            kinds.PACKED_MATMUL, best(kinds.PACKED_MATMUL.kernels, problem).name, problem, x, weights, epilogue, sizes
-        )
-
-    return Case(function, (x, steps(rng, (*leading, n)), sizes), () if sizes is None else tuple(sizes))
+    return layer_case(kinds.PACKED_MATMUL, None, problem, x, weights, steps(rng, (*leading, n)), sizes, sizes)
 
 
 def attention(rng):
@@ -495,28 +551,21 @@ def normalization(rng):
     x, sizes = with_padding(rng, long_rows(rng, special=rng.random() < 0.3)[None] + np.float32(pick(rng, [0, 5])))
     affine = tuple(Step(kind, operand=floats(rng, x.shape[-1])) for kind in ("multiply", "add") if rng.random() < 0.7)
     epilogue, centred = affine + steps(rng, x.shape) * int(rng.integers(2)), bool(rng.integers(2))
-
-    def function(x, epilogue, sizes):
-        if library.is_usable():
-            return normalize_rows(x, epilogue, sizes, epsilon=1e-5, centred=centred)
-        return finish((jaxops.layer_norm if centred else jaxops.rms_norm)(x), epilogue, F32)
-
-    return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(sizes))
+    operation = Normalize((x.ndim - 1,), 1e-5, centred)
+    return rows_case(rows.NORMALIZE, operation, lambda x, _: operation(x, None, None), x, epilogue, sizes)
 
 
 def group_normalization(rng):
     groups, members = pick(rng, [(1, 17), (4, 6), (32, 2), (33, 1)])
     x = floats(rng, 2, *pick(rng, [(1,), (200,), (9, 31)]), groups * members, special=rng.random() < 0.3)
-    (x, sizes), options = with_padding(rng, x + np.float32(pick(rng, [0, 5]))), {"groups": groups, "epsilon": 1e-3}
-    epilogue = steps(rng, x.shape)
+    x, sizes = with_padding(rng, x + np.float32(pick(rng, [0, 5])))
+    operation = Normalize((*range(1, x.ndim - 1), x.ndim), 1e-3, True)
 
-    def function(x, epilogue, sizes):
-        if library.is_usable():
-            return normalize_groups(x, epilogue, sizes, **options)
-        real = cleared(jnp.ones(x.shape, bool), sizes)
-        return finish(jaxops.group_norm(x, channels_last=True, where=real, **options), epilogue, F32)
+    def function(x, sizes):
+        split = x.reshape(*x.shape[:-1], groups, members)
+        return operation(split, None, None, *for_each_axis(sizes, split.ndim)).reshape(x.shape)
 
-    return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(sizes))
+    return rows_case(rows.NORMALIZE_GROUPS, rows.Groups(groups, 1e-3), function, x, steps(rng, x.shape), sizes)
 
 
 def resizing(rng):
@@ -538,26 +587,18 @@ def cross_entropy(rng):
 
 def elementwise(rng):
     x, sizes = with_padding(rng, np.stack([long_rows(rng, special=True)] * 3) * np.float32(pick(rng, [1, 30])))
-
-    def function(x, epilogue, sizes):
-        return rows.elementwise(x, epilogue, sizes) if library.is_usable() else finish(x, epilogue, F32)
-
     by_sample = [
         Step(kind, operand=floats(rng, len(x), *[1] * (x.ndim - 2), x.shape[-1])) for kind in ("multiply", "add")
     ]
     epilogue = (*by_sample[: rng.integers(3)], *steps(rng, x.shape))
-    return Case(function, (x, epilogue, sizes), () if sizes is None else tuple(sizes), 2e-6)
+    return rows_case(rows.STEPS, None, lambda x, _: x, x, epilogue, sizes, tolerance=2e-6)
 
 
 def elementwise_on_codes(rng):
     x, sizes = with_padding(rng, codes(rng, pick(rng, [np.uint8, np.int8]), *long_rows(rng)[None].shape))
     table = [Step("look_up", operand=codes(rng, pick(rng, [np.uint8, np.int8]), 256))] * (rng.random() < 0.7)
     later = (Step("multiply", (0.03,)), *steps(rng, x.shape)) if not table or rng.random() < 0.5 else ()
-
-    def function(x, epilogue, sizes):
-        return rows.elementwise(x, epilogue, sizes) if library.is_usable() else finish(x, epilogue, F32)
-
-    return Case(function, (x, (*table, *later), sizes), () if sizes is None else tuple(sizes), 2e-6, exact=not later)
+    return rows_case(rows.STEPS, None, lambda x, _: x, x, (*table, *later), sizes, tolerance=2e-6, exact=not later)
 
 
 def summed_places(rng):
@@ -565,9 +606,12 @@ def summed_places(rng):
     x, sizes = with_padding(rng, floats(rng, *shape, special=rng.random() < 0.3), least=0)
 
     def function(x, sizes):
-        return rows.sum_places(x, sizes) if library.is_usable() else cleared(x, sizes).sum(range(1, x.ndim - 1))
+        return Sum(tuple(range(1, x.ndim - 1)))(x, *for_each_axis(sizes, x.ndim)).reshape(len(x), -1)
 
-    return Case(function, (x, sizes), () if sizes is None else (sizes[0],))
+    def direct(x, sizes):
+        return rows.SUM.apply(x, None, (), sizes, None)
+
+    return Case(function, (x, sizes), () if sizes is None else (sizes[0],), direct=direct)
 
 
 def dynamic_quantization(rng):
@@ -606,16 +650,18 @@ def recurrent(rng):
     return Case(lambda operands, given: function(*operands, reverse=reverse, **given), (operands, given))
 
 
-def transpose(rng):
+def swapped(x):
     return Case(
-        layout.swap_last,
-        (floats(rng, 2, *rng.permutation([size := pick(rng, SIZES[1:]), 8200 // size + 3])),),
-        exact=True,
+        jnp.matrix_transpose, (x,), exact=True, direct=lambda x: layout.swapping(x).apply(x, None, (), None, None)
     )
 
 
+def transpose(rng):
+    return swapped(floats(rng, 2, *rng.permutation([size := pick(rng, SIZES[1:]), 8200 // size + 3])))
+
+
 def colours(rng):
-    return Case(layout.swap_last, (floats(rng, 2, 3, 3000 + pick(rng, SIZES)),), exact=True)
+    return swapped(floats(rng, 2, 3, 3000 + pick(rng, SIZES)))
 
 
 def gathering(rng):
@@ -666,16 +712,19 @@ def joining(rng):
     axis = int(rng.integers(3)) if shape[0] == 3 else int(np.argmax(shape))
     sizes = [shape[axis], 0, 2 * shape[axis] + 1]
     parts = [(99 * rng.random((*shape[:axis], size, *shape[axis + 1 :]))).astype(dtype) for size in sizes]
-    return Case(lambda *parts: layout.concatenate(parts, axis), tuple(parts), exact=True)
+
+    def direct(*parts):
+        return layout.joining(parts[::2], axis).apply(parts, None, (), None, axis)
+
+    return Case(lambda *parts: jaxops.concatenate(parts, axis=axis), tuple(parts), exact=True, direct=direct)
 
 
 def joining_real_parts(rng):
     outer, inner, dtype = pick(rng, [1, 3]), pick(rng, [8, 13, 3000]), pick(rng, [np.float32, np.uint8, jnp.bfloat16])
     capacities = rng.integers(1, 20, pick(rng, [2, 3, 10]))
     parts = [(99 * rng.random((outer, size, inner))).astype(dtype) for size in capacities]
-    sizes, definition = rng.integers(0, capacities + 1, dtype=np.int32), functools.partial(closed_up, axis=1)
-    joined = functools.partial(layout.concatenate_real, axis=1, definition=definition)
-    return Case(joined, (parts, sizes), (outer, sizes.sum()), exact=True)
+    sizes = rng.integers(0, capacities + 1, dtype=np.int32)
+    return Case(lambda parts, sizes: CloseUp(1)(sizes, *parts), (parts, sizes), (outer, sizes.sum()), exact=True)
 
 
 def summed_loss(rng):
@@ -768,12 +817,26 @@ OTHERS = (
 )
 
 
-def run(case, instructions, *, exported=False):
+@contextlib.contextmanager
+def jitted(case, function, instructions):
+    """`function` as one of arrays alone, and those arrays. Inside this block, the case's settings hold."""
     with jaxops.use_instructions(instructions), jaxops.use_precision(case.precision), jax.enable_x64(case.x64):
         leaves, structure = jax.tree.flatten(case.arguments)
-        function = jax.jit(lambda *leaves: jax.tree.leaves(case.function(*structure.unflatten(leaves))))
-        results = (jax.export.export(function, platforms=["cpu"])(*leaves).call if exported else function)(*leaves)
+        yield jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves)))), leaves
+
+
+def real_parts(case, results):
     return [np.asarray(each)[tuple(map(slice, case.real))] for each in results]
+
+
+def run(case, instructions):
+    with jitted(case, case.direct or case.function, instructions) as (function, leaves):
+        return real_parts(case, function(*leaves))
+
+
+def run_definition(case):
+    with by_definition(True), jitted(case, case.function, library.NONE) as (function, leaves):
+        return real_parts(case, function(*leaves))
 
 
 def assert_agree(case, actual, expected):

@@ -13,7 +13,7 @@ import pytest
 import jaxops
 from jaxops._kernels.cpu import images, library
 from jaxops._kernels.cpu.call import ffi
-from jaxops._kernels.epilogue import Step
+from jaxops._primitives.epilogue import Step
 from tests.kernels.cases import needs_kernels
 
 pytestmark = pytest.mark.unoptimised

@@ -8,6 +8,7 @@ import jaxops
 import onnx_bridge
 from jaxops.extend import uses_own_kernels
 from tests.harness import onnxruntime_outputs, run, run_padded, single, with_constants
+from tests.kernels.cases import needs_kernels
 
 pytestmark = pytest.mark.unoptimised
 
@@ -90,3 +91,10 @@ def test_a_dilated_mask_is_exact(rng):
     (expected,) = onnxruntime_outputs(model, feed)
     for y in (*every_way(model, feed), jaxops.conv(*feed.values(), pads=1)):
         np.testing.assert_array_equal(y, expected)
+
+
+@needs_kernels
+def test_the_slices_of_a_volume_use_it_too():
+    """`explain()` names only the kernel that cuts the slices."""
+    x, w = np.ones((1, 8, 5, 10, 9), np.float32), np.ones((16, 8, 3, 3, 3), np.float32)
+    assert 'kernel = "winograd"' in jax.jit(lambda x, w: jaxops.conv(x, w, pads=1)).lower(x, w).as_text()

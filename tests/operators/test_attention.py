@@ -122,7 +122,7 @@ def test_cudnn_is_offered_only_for_what_it_computes(monkeypatch):
     def offered(*operands, **options):
         seen = []
         with jaxops.use_schedule(lambda workload: seen.append(workload) or "plain"):
-            jax.eval_shape(functools.partial(jaxops.attention, **options), *operands)
+            jax.jit(functools.partial(jaxops.attention, **options)).lower(*operands)
         assert seen[0].default != "cudnn"
         return "cudnn" in seen[0].candidates
 

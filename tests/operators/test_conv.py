@@ -35,7 +35,7 @@ def assert_all_close(actual, expected):
 def workloads_of(function, *shapes, dtype=np.float32, **options):
     seen = []
     with jaxops.use_schedule(seen.append):
-        jax.eval_shape(lambda *xs: function(*xs, **options), *(jax.ShapeDtypeStruct(each, dtype) for each in shapes))
+        jax.jit(lambda *xs: function(*xs, **options)).lower(*(jax.ShapeDtypeStruct(each, dtype) for each in shapes))
     return seen
 
 

@@ -205,7 +205,8 @@ def test_a_pallas_kernel_is_never_the_default_and_gives_way_to_its_definition(rn
     monkeypatch.setattr(launching, "_HAS_TRITON", False)
     assert "pallas" not in on("gpu", loss, q, lowering="pallas")[1]
     monkeypatch.setattr(launching, "_HAS_TRITON", True)
-    assert_as_on_a_cpu(jax.grad(loss), q, lowering="pallas", uses="pallas", tolerance=1e-4)
+    assert_as_on_a_cpu(loss, q, lowering="pallas", uses="pallas", tolerance=1e-4)
+    assert_as_on_a_cpu(jax.grad(loss), q, lowering="pallas", tolerance=1e-4)
 
 
 def test_a_quantised_layer_keeps_its_epilogue(rng):

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import dense, images, library, panels
-from jaxops._kernels.cpu.call import call, ffi, is_static
-from jaxops._kernels.epilogue import Epilogue, result_type
+from jaxops._kernels.cpu.call import ffi
 from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import Blocks
-from jaxops._kernels.xla import blocks as xla
+from jaxops._primitives.epilogue import Epilogue, result_type
 
 
 class Packed(NamedTuple):
@@ -68,47 +68,31 @@ def unpack(weights: Packed, problem: Blocks) -> Array:
     return ((values - offsets) * per_block(weights.scales)).reshape(-1, problem.n)[: problem.k]
 
 
-def _in_eight_bits(x: Array, block_size: int) -> Array:
-    """`x`, with each block rounded to 255 levels. Gradients pass as if it were not."""
-    blocks = panels.padded(lax.stop_gradient(x), -1, block_size).reshape(*x.shape[:-1], -1, block_size)
-    largest = jnp.abs(blocks).max(-1, keepdims=True)
-    codes = jnp.round(blocks * jnp.where(largest > 0, 127 / largest, 0))
-    return (codes * (largest / 127)).reshape(*x.shape[:-1], -1)[..., : x.shape[-1]] + (x - lax.stop_gradient(x))
-
-
 def _apply(
-    x: Array, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Blocks, *, rounds: bool = False
+    x: Array, weights: Packed, epilogue: Epilogue, sizes: Array | None, problem: Blocks, *, rounds: bool = False
 ) -> Array:
-    result = ShapeDtypeStruct((*problem.rows, problem.n), result_type(problem.dtype, epilogue))
-
-    def native(x: Array, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        x = images.as_image(x.astype(np.float32))
-        y = ffi(
-            "multiply_blocks" if rounds else "convolve",
-            ShapeDtypeStruct((*x.shape[:-1], problem.n), dense.stored_type(result.dtype)),
-            {
-                "input": x,
-                "weights": weights.codes,
-                "scales": weights.scales,
-                "offsets": weights.offsets,
-                "sizes": images.image_sizes(sizes),
-            },
-            {"": epilogue},
-            window=images.window_numbers(images.POINT),
-            groups=1,
-            form=panels.Form.BLOCKS,
-            bits=problem.bits,
-            block_size=problem.block_size,
-            vnni=library.current().has_vnni,
-            matrix_unit=rounds and library.current().has_matrix_unit,
-        )
-        return y.reshape(result.shape).astype(result.dtype)
-
-    def definition(x: Array, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        x = _in_eight_bits(x.astype(np.float32), problem.block_size) if rounds else x
-        return xla.times_matrix(x, unpack(weights, problem), epilogue, sizes, problem)
-
-    return call(native, definition, result, x, prepared, epilogue, sizes)
+    """If it `rounds`, each block of `x` is first rounded to 255 levels."""
+    x, dtype = images.as_image(x.astype(np.float32)), result_type(problem.dtype, epilogue)
+    y = ffi(
+        "multiply_blocks" if rounds else "convolve",
+        ShapeDtypeStruct((*x.shape[:-1], problem.n), dense.stored_type(dtype)),
+        {
+            "input": x,
+            "weights": weights.codes,
+            "scales": weights.scales,
+            "offsets": weights.offsets,
+            "sizes": images.image_sizes(sizes),
+        },
+        {"": epilogue},
+        window=images.window_numbers(images.POINT),
+        groups=1,
+        form=panels.Form.BLOCKS,
+        bits=problem.bits,
+        block_size=problem.block_size,
+        vnni=library.current().has_vnni,
+        matrix_unit=rounds and library.current().has_matrix_unit,
+    )
+    return y.reshape(*problem.rows, problem.n).astype(dtype)
 
 
 def _supports(problem: Blocks) -> bool:

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import library
-from jaxops._kernels.cpu.call import call, ffi, is_static
+from jaxops._kernels.cpu.call import call, ffi
 
 _MOST_SAMPLES = 2**16  # along a bin's side
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import library
-from jaxops._kernels.cpu.call import call, ffi, is_static, like
+from jaxops._kernels.cpu.call import call, ffi, like
 from jaxops._kernels.xla.cache import Rows
 
 
-class Step(NamedTuple):
+class Tokens(NamedTuple):
     """New tokens as [batch, tokens, heads, size], and the caches. Without `key` and `value`, `query` has all three."""
 
     query: Array
@@ -29,23 +30,23 @@ class Step(NamedTuple):
         return self.query.shape[2] - 2 * self.keys.shape[1] * (self.key is None)
 
 
-Stepped: TypeAlias = tuple[Array, Array, Array]  # the rotated queries, and both caches
+Advanced: TypeAlias = tuple[Array, Array, Array]  # the rotated queries, and both caches
 
 
-def suits(step: Step) -> bool:
+def suits(step: Tokens) -> bool:
     arrays = [each for each in step[:-1] if each is not None]
     is_plain = all(each.dtype == np.float32 and is_static(*each.shape) for each in arrays)
     return is_plain and step.keys.shape == step.values.shape and library.is_usable()
 
 
 def advance(
-    step: Step, sizes: Array | None, definition: Callable[[Step], Stepped], *, interleaved: bool, clears: bool
-) -> Stepped:
+    step: Tokens, sizes: Array | None, definition: Callable[[Tokens], Advanced], *, interleaved: bool, clears: bool
+) -> Advanced:
     """`sizes` are the true sizes of the batch and the tokens."""
     batch, tokens, _, size = step.query.shape
     results = (ShapeDtypeStruct((batch, tokens, step.heads, size), np.float32), like(step.keys), like(step.values))
 
-    def native(step: Step, sizes: Array | None) -> Stepped:
+    def native(step: Tokens, sizes: Array | None) -> Advanced:
         operands: dict[str, Any] = step._asdict() | step.rows._asdict() | {"rows": None, "sizes": sizes}
         for name in ("cos", "sin") if step.cos is not None else ():
             operands[name] = jnp.broadcast_to(operands[name], (batch, tokens, operands[name].shape[-1]))

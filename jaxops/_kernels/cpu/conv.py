@@ -3,24 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._core.settings import current_precision
-from jaxops._kernels.cpu import conv_gradients, dense, images, library, panels
-from jaxops._kernels.cpu.call import call, ffi, is_static
+from jaxops._kernels.cpu import dense, images, library, panels
+from jaxops._kernels.cpu.call import ffi
 from jaxops._kernels.cpu.panels import Arithmetic, Form
-from jaxops._kernels.epilogue import Epilogue, Step, finish, reads_tensors, result_type
-from jaxops._kernels.interface import Kernel, best
-from jaxops._kernels.problems import MOST_TAPS, Conv
-from jaxops._kernels.xla import conv as xla
+from jaxops._kernels.interface import Kernel
+from jaxops._kernels.problems import Conv
 from jaxops._kernels.xla.conv import subpixel
-from jaxops._kernels.xla.sizes import cleared
+from jaxops._primitives.epilogue import Epilogue, Step, finish, reads_tensors, result_type
 
 _FEW_CHANNELS = 16  # with fewer, a tap is too short a run for the inner loop
 _WIDEST_GROUP = 8  # channels, for the depthwise kernel
@@ -35,15 +32,10 @@ class Depthwise:
     """The arguments of a depthwise layer, as the input of the pointwise layer that is to compute it too."""
 
     x: Any
-    weights: Array
+    weights: Any
     epilogue: Epilogue
-    sizes: Array | None
+    sizes: Any
     problem: Conv
-
-    def result_sizes(self) -> Array | None:
-        if self.sizes is None:
-            return None
-        return jnp.stack([self.sizes[0], *self.problem.window.output_sizes(list(self.sizes[1:]))])
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["x"], meta_fields=["step"])
@@ -51,7 +43,7 @@ class Depthwise:
 class Activated:
     """An input with a leaky ReLU that the layer is to apply as it reads."""
 
-    x: Array
+    x: Any
     step: Step
 
 
@@ -111,22 +103,6 @@ def as_matrices(weights: Any, problem: Conv) -> Any:
     return weights.transpose(4, 6, 0, 3, 5, 1, 2).reshape(down * across * groups, -1, outputs)
 
 
-def from_panels(packed: Array, arithmetic: Arithmetic, problem: Conv) -> Array:
-    """The stored weights, from `as_matrices` in panels."""
-    groups, kernel = problem.groups, problem.window.kernel
-    inputs, outputs = problem.in_channels // groups, problem.out_channels // groups
-    if not problem.transposed:
-        matrices = panels.unpack(packed, arithmetic, problem.taps * inputs, outputs)
-        return matrices.reshape(groups, -1, inputs, outputs).transpose(0, 3, 2, 1).reshape(-1, inputs, *kernel)
-    height, width, down, across = images.window_numbers(problem.window)[:4]
-    taps = -(-height // down), -(-width // across)
-    matrices = panels.unpack(packed, arithmetic, math.prod(taps) * inputs, outputs)
-    weights = matrices.reshape(down, across, groups, *taps, inputs, outputs).transpose(2, 5, 6, 3, 0, 4, 1)
-    return weights.reshape(groups * inputs, outputs, taps[0] * down, -1)[..., :height, :width].reshape(
-        -1, outputs, *kernel
-    )
-
-
 def _prepare(weights: Any, *, problem: Conv) -> Any:
     return _packed(weights, problem) if problem.constant else weights.astype(problem.dtype)
 
@@ -162,81 +138,25 @@ def run(
     return y.reshape(result.shape).astype(result.dtype)
 
 
-def _call(
-    native: Callable[..., Array],
-    restored: Callable[[Array], Array],
-    x: Any,
-    prepared: Array,
-    epilogue: Epilogue,
-    sizes: Array | None,
-    problem: Conv,
-) -> Array:
-    """`native(result, ...)`, with its definition and derivatives. `restored` gives the weights as they were stored."""
-    result = ShapeDtypeStruct(problem.result_shape, result_type(problem.dtype, epilogue))
-    plain = dataclasses.replace(problem, constant=False)
-
-    def unfused(x: Any, sizes: Array | None, apply: Callable[..., Array]) -> tuple[Array, Array | None]:
-        if isinstance(x, Activated):
-            return finish(x.x, (x.step,), problem.dtype), sizes
-        if not isinstance(x, Depthwise):
-            return x, sizes
-        return apply(x.x, from_taps(x.weights, x.problem), x.epilogue, x.sizes, x.problem), x.result_sizes()
-
-    def definition(x: Any, weights: Array, epilogue: Epilogue = (), sizes: Array | None = None) -> Array:
-        x, sizes = unfused(x, sizes, xla.define)
-        return xla.define(x, restored(weights), epilogue, sizes, plain)
-
-    def derivative(x: Any, weights: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        x, sizes = unfused(x, sizes, xla.define)
-        return finish(_by_rule(cleared(x, sizes), restored(weights), plain), epilogue, problem.dtype)
-
-    native = functools.wraps(native)(functools.partial(native, result))
-    if (
-        problem.dtype != np.float32
-        or current_precision() != "float32"
-        or problem.groups > 1
-        or problem.transposed
-        or problem.taps > MOST_TAPS
-    ):
-        return call(native, definition, result, x, prepared, epilogue, sizes)
-    if problem.constant or epilogue or sizes is not None or isinstance(x, Depthwise):
-        return call(native, definition, result, x, prepared, epilogue, sizes, derivative=derivative)
-    transposes = [
-        functools.partial(conv_gradients.of_input, problem=problem, convolve=_by_rule),
-        functools.partial(conv_gradients.of_weights, problem=problem),
-    ]
-    return call(native, definition, result, x, prepared, transposes=transposes)
-
-
-def _by_rule(x: Array, weights: Array, problem: Conv) -> Array:
-    kernel = best((*xla.TRANSPOSED_KERNELS, NATIVE) if problem.transposed else (*xla.KERNELS, *UNGROUPED), problem)
-    return kernel.apply(x, kernel.prepare(weights, problem=problem), (), None, problem)
-
-
-def _apply(x: Any, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv, *, tile: int = 0) -> Array:
+def _apply(x: Any, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv, *, tile: int = 0) -> Array:
     arithmetic, inputs = panels.float_arithmetic(problem.dtype), problem.in_channels // problem.groups
     is_run = problem.groups == problem.window.dilations[-1] == 1 and not (problem.transposed or tile)
     joins_taps = is_run and problem.window.kernel[-1] > 1 and inputs < _FEW_CHANNELS * (3 if problem.constant else 1)
+    as_stored = not (problem.constant or problem.transposed or joins_taps) and arithmetic == Arithmetic.FLOATS
+    if as_stored:
+        weights = dense.rounded(weights, problem.dtype).reshape(problem.groups, -1, inputs, problem.taps)
+    elif not problem.constant:
+        weights = _packed(weights, problem)
+    if not isinstance(x, (Activated, Depthwise)):
+        x = dense.rounded(x, problem.dtype) if arithmetic == Arithmetic.FLOATS else x.astype(np.float32)
+    options = {"form": Form.COLUMNS if as_stored else Form.PANELS, "joins_taps": joins_taps, "tile": tile}
+    options |= {"arithmetic": arithmetic, "matrix_unit": arithmetic.on_matrix_unit, "skips_pads": problem.finite}
+    kernel = "convolve" if not tile else "winograd_line" if _is_line(problem) else "winograd"
+    return run(kernel, x, _result(epilogue, problem), {"weights": weights}, epilogue, sizes, problem, **options)
 
-    def convolve(
-        result: ShapeDtypeStruct, x: Any, weights: Array, epilogue: Epilogue = (), sizes: Array | None = None
-    ) -> Array:
-        as_stored = not (problem.constant or problem.transposed or joins_taps) and arithmetic == Arithmetic.FLOATS
-        if as_stored:
-            weights = dense.rounded(weights, problem.dtype).reshape(problem.groups, -1, inputs, problem.taps)
-        elif not problem.constant:
-            weights = _packed(weights, problem)
-        if not isinstance(x, (Activated, Depthwise)):
-            x = dense.rounded(x, problem.dtype) if arithmetic == Arithmetic.FLOATS else x.astype(np.float32)
-        options = {"form": Form.COLUMNS if as_stored else Form.PANELS, "joins_taps": joins_taps, "tile": tile}
-        options |= {"arithmetic": arithmetic, "matrix_unit": arithmetic.on_matrix_unit, "skips_pads": problem.finite}
-        kernel = "convolve" if not tile else "winograd_line" if _is_line(problem) else "winograd"
-        return run(kernel, x, result, {"weights": weights}, epilogue, sizes, problem, **options)
 
-    def restored(weights: Array) -> Array:
-        return from_panels(weights, arithmetic, problem) if problem.constant else weights
-
-    return _call(convolve, restored, x, prepared, epilogue, sizes, problem)
+def _result(epilogue: Epilogue, problem: Conv) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(problem.result_shape, result_type(problem.dtype, epilogue))
 
 
 def _is_line(problem: Conv) -> bool:
@@ -275,20 +195,9 @@ def as_taps(weights: Any, problem: Conv) -> Any:
     return weights.reshape(problem.out_channels, -1).T
 
 
-def from_taps(weights: Array, problem: Conv) -> Array:
-    return weights.T.reshape(problem.out_channels, -1, *problem.window.kernel)
-
-
-def _apply_depthwise(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
-    result = ShapeDtypeStruct(problem.result_shape, result_type(problem.dtype, epilogue))
-
-    def native(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return run("depthwise", dense.rounded(x, problem.dtype), result, {"weights": weights}, epilogue, sizes, problem)
-
-    def definition(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return xla.define(x, from_taps(weights, problem), epilogue, sizes, problem)
-
-    return call(native, definition, result, x, prepared, epilogue, sizes)
+def _apply_depthwise(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
+    x, result = dense.rounded(x, problem.dtype), _result(epilogue, problem)
+    return run("depthwise", x, result, {"weights": weights}, epilogue, sizes, problem)
 
 
 def _apply_subpixel(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:

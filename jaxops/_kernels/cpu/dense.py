@@ -1,6 +1,5 @@
 """Matrix products. Constant weights are packed once, and others a panel at a time as they are used."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -9,19 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._core.settings import current_precision
 from jaxops._kernels.cpu import images, library, panels
-from jaxops._kernels.cpu.call import call, ffi, is_static
-from jaxops._kernels.cpu.layout import swap_last
+from jaxops._kernels.cpu.call import ffi
 from jaxops._kernels.cpu.panels import Arithmetic, Form
-from jaxops._kernels.epilogue import Epilogue, finish, result_type
-from jaxops._kernels.interface import Kernel, best
-from jaxops._kernels.precision import contraction_operands
+from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import Dense
-from jaxops._kernels.xla import dense as xla
+from jaxops._primitives.epilogue import Epilogue, result_type
+from jaxops._primitives.precision import contraction_operands
 
 FLOATS = (np.float32, np.float16, jnp.bfloat16)
-_SMALLEST = 2**12  # multiplications; XLA fuses a smaller product with its neighbours
+SMALLEST = 2**12  # multiplications; XLA fuses a smaller product with its neighbours
 _LARGE_WEIGHT = 2**16  # elements
 
 
@@ -76,9 +74,9 @@ def _supports(problem: Dense) -> bool:
 def _pays(problem: Dense) -> bool:
     """Constants get one kernel for any number of rows, so that one copy of them serves."""
     if problem.constant:
-        return problem.k * problem.n >= _SMALLEST // 8
+        return problem.k * problem.n >= SMALLEST // 8
     rows = problem.rows[-1] if _is_per_sample(problem) else math.prod(problem.rows)
-    return problem.n >= 8 and rows * problem.k * problem.n >= _SMALLEST
+    return problem.n >= 8 and rows * problem.k * problem.n >= SMALLEST
 
 
 def _matrices(weights: Any, problem: Dense) -> Any:
@@ -94,65 +92,29 @@ def _prepare(weights: Any, *, problem: Dense, in_halves: bool = False) -> Any:
     return panels.pack(_matrices(weights, problem), panels.float_arithmetic(problem.dtype))
 
 
-def _apply(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
-    arithmetic = panels.float_arithmetic(problem.dtype)
-    result = ShapeDtypeStruct((*problem.rows, problem.n), result_type(problem.dtype, epilogue))
-
-    def native(x: Array, weights: Array, epilogue: Epilogue = (), sizes: Array | None = None) -> Array:
-        form = Form.PANELS
-        if not problem.constant and arithmetic == Arithmetic.FLOATS:
-            form = Form.COLUMNS if problem.transposed else Form.ROWS
-            weights = rounded(weights, problem.dtype).reshape(-1, *weights.shape[-2:], *[1] * problem.transposed)
-        elif not problem.constant:
-            weights = panels.pack(_matrices(weights, problem), arithmetic)
-        x = rounded(x, problem.dtype) if arithmetic == Arithmetic.FLOATS else x.astype(np.float32)
-        per_sample = _is_per_sample(problem)
-        x = x.reshape(len(weights), 1, *x.shape[-2:]) if per_sample else images.as_image(x)
-        y = ffi(
-            "convolve",
-            ShapeDtypeStruct((*x.shape[:-1], problem.n), stored_type(result.dtype)),
-            {"input": x, "weights": weights, "sizes": None if per_sample else images.image_sizes(sizes)},
-            {"": epilogue},
-            window=images.window_numbers(images.POINT),
-            groups=1,
-            per_sample=per_sample,
-            form=form,
-            arithmetic=arithmetic,
-            matrix_unit=arithmetic.on_matrix_unit,
-        )
-        return y.reshape(result.shape).astype(result.dtype)
-
-    plain = dataclasses.replace(problem, constant=False, transposed=problem.transposed and not problem.constant)
-
-    def restored(weights: Array) -> Array:
-        return panels.unpack(weights, arithmetic, problem.k, problem.n)[0] if problem.constant else weights
-
-    def definition(x: Array, weights: Array, epilogue: Epilogue = (), sizes: Array | None = None) -> Array:
-        return xla.apply(x, restored(weights).astype(problem.dtype), epilogue, sizes, plain)
-
-    def derivative(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return finish(_apply(x, restored(weights), (), None, plain), epilogue, problem.dtype)
-
-    if problem.dtype != np.float32 or current_precision() != "float32":
-        return call(native, definition, result, x, prepared, epilogue, sizes)
-    if problem.constant or epilogue or sizes is not None:
-        return call(native, definition, result, x, prepared, epilogue, sizes, derivative=derivative)
-
-    def of_input(cotangent: Array, weights: Array) -> Array:
-        return product(cotangent, weights, transposed=not problem.transposed)
-
-    def of_weights(cotangent: Array, x: Array, shape: tuple[int, ...] = prepared.shape) -> Array:
-        pair = [each if _is_per_sample(problem) else each.reshape(-1, each.shape[-1]) for each in (x, cotangent)]
-        left, right = pair[::-1] if problem.transposed else pair
-        return product(swap_last(left), right).reshape(shape)
-
-    return call(native, definition, result, x, prepared, transposes=(of_input, of_weights))
-
-
-def product(a: Array, b: Array, *, transposed: bool = False) -> Array:
-    """`a @ b` or `a @ b.mT`, by the built-in rule."""
-    problem = Dense(a.shape[:-1], a.shape[-1], b.shape[-1 - transposed], a.dtype, b.shape[:-2], transposed)
-    return best((xla.PLAIN, NATIVE), problem).apply(a, b, (), None, problem)
+def _apply(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
+    arithmetic, form = panels.float_arithmetic(problem.dtype), Form.PANELS
+    if not problem.constant and arithmetic == Arithmetic.FLOATS:
+        form = Form.COLUMNS if problem.transposed else Form.ROWS
+        weights = rounded(weights, problem.dtype).reshape(-1, *weights.shape[-2:], *[1] * problem.transposed)
+    elif not problem.constant:
+        weights = panels.pack(_matrices(weights, problem), arithmetic)
+    x = rounded(x, problem.dtype) if arithmetic == Arithmetic.FLOATS else x.astype(np.float32)
+    per_sample, dtype = _is_per_sample(problem), result_type(problem.dtype, epilogue)
+    x = x.reshape(len(weights), 1, *x.shape[-2:]) if per_sample else images.as_image(x)
+    y = ffi(
+        "convolve",
+        ShapeDtypeStruct((*x.shape[:-1], problem.n), stored_type(dtype)),
+        {"input": x, "weights": weights, "sizes": None if per_sample else images.image_sizes(sizes)},
+        {"": epilogue},
+        window=images.window_numbers(images.POINT),
+        groups=1,
+        per_sample=per_sample,
+        form=form,
+        arithmetic=arithmetic,
+        matrix_unit=arithmetic.on_matrix_unit,
+    )
+    return y.reshape(*problem.rows, problem.n).astype(dtype)
 
 
 def _has_halves(problem: Dense) -> bool:

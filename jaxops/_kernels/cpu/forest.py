@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import library
-from jaxops._kernels.cpu.call import call, ffi, is_static
+from jaxops._kernels.cpu.call import call, ffi
 
 
 def suits(rows: int, roots: Array) -> bool:

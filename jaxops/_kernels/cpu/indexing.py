@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import library
-from jaxops._kernels.cpu.call import call, ffi, is_static, like
+from jaxops._kernels.cpu.call import call, ffi, like
 
 _WORTHWHILE = 2**14  # elements; XLA fuses less work with its neighbours
 _FEW_SLICES = 2**9  # XLA moves more of them faster than we do, which repays the time that it takes to compile that

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import conv, images, library, panels
-from jaxops._kernels.cpu.call import call, is_static
 from jaxops._kernels.cpu.panels import Arithmetic
-from jaxops._kernels.epilogue import Epilogue, integer_result_type
 from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import Codes, Conv, Dense
 from jaxops._kernels.xla import integer_conv, integer_matmul
+from jaxops._primitives.epilogue import Epilogue, integer_result_type
 
 _MOST_EXACT_TAPS = integer_matmul.EXACT_IN_FLOAT32 // 255**2
 
@@ -30,10 +30,6 @@ class Packed(NamedTuple):
     def arithmetic(self) -> Arithmetic:
         """It depends on the weights' values, so the panels' type records it."""
         return Arithmetic.SMALL_QUADS if self.panels.dtype == np.int32 else panels.integer_arithmetic()
-
-    @property
-    def words(self) -> Array:
-        return self.panels.astype(np.uint32)
 
 
 def _pack(matrices: Any, zero_point: Any, *, as_bytes: bool = True) -> Packed:
@@ -82,25 +78,13 @@ def _convolve(
     return conv.run(kernel, data, result, operands, epilogue, sizes, problem, **options)
 
 
-def _apply_matmul(x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
-    arithmetic = prepared.arithmetic
+def _apply_matmul(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
     result = ShapeDtypeStruct((*problem.rows, problem.n), integer_result_type(epilogue))
-
-    def native(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        pointwise = Conv(0, (), problem.k, problem.n, 1, images.POINT, problem.dtype)
-        return _convolve(x, result, weights, epilogue, sizes, pointwise)
-
-    def definition(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        codes = panels.unpack(weights.words, arithmetic, problem.k, problem.n)[0].astype(np.int8)
-        factor = integer_matmul.Factor((codes,), weights.zero_points, weights.column_sums)
-        return integer_matmul.apply(x, factor, epilogue, sizes, problem)
-
-    return call(native, definition, result, x, prepared, epilogue, sizes)
+    pointwise = Conv(0, (), problem.k, problem.n, 1, images.POINT, problem.dtype)
+    return _convolve(x, result, weights, epilogue, sizes, pointwise)
 
 
 def _prepare_matmul(codes: Any, zero_point: Any, *, problem: Dense) -> Packed:
-    if zero_point is not None:
-        zero_point = integer_matmul.per_line(zero_point, codes.shape, -1, "b_zero_point")
     return _pack(codes[None], zero_point)
 
 
@@ -109,42 +93,18 @@ def _supports_matmul(problem: Dense) -> bool:
     return is_plain and library.is_usable() and is_static(*problem.rows, problem.k, problem.n)
 
 
-def _define_depthwise(x: Codes, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
-    pieces = integer_conv.prepare(conv.from_taps(weights, problem), None, problem=problem)
-    return integer_conv.apply(x, pieces, epilogue, sizes, problem)
-
-
 def _apply_conv(
-    x: Codes, prepared: Packed, epilogue: Epilogue, sizes: Array | None, problem: Conv, *, kernel: str = "convolve"
+    x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None, problem: Conv, *, kernel: str = "convolve"
 ) -> Array:
     """The codes of `x` may be a `Depthwise`."""
-    arithmetic, result = (
-        prepared.arithmetic,
-        ShapeDtypeStruct(problem.result_shape, integer_result_type(epilogue)),
-    )
-
-    def native(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return _convolve(x, result, weights, epilogue, sizes, problem, kernel)
-
-    def definition(x: Codes, weights: Packed, epilogue: Epilogue, sizes: Array | None) -> Array:
-        if isinstance(inner := x.codes, conv.Depthwise):
-            codes = _define_depthwise(inner.x, inner.weights, inner.epilogue, inner.sizes, inner.problem)
-            x, sizes = Codes(codes, x.zero_point), None
-        stored = conv.from_panels(weights.words, arithmetic, problem)
-        pieces = integer_conv.prepare(stored, weights.zero_points, problem=problem)
-        return integer_conv.apply(x, pieces, epilogue, sizes, problem)
-
-    return call(native, definition, result, x, prepared, epilogue, sizes)
-
-
-def _apply_depthwise(x: Codes, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
     result = ShapeDtypeStruct(problem.result_shape, integer_result_type(epilogue))
+    return _convolve(x, result, weights, epilogue, sizes, problem, kernel)
 
-    def native(x: Codes, weights: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        operands = {"weights": weights, "zero_point": _scalar(x.zero_point)}
-        return conv.run("depthwise", x.codes, result, operands, epilogue, sizes, problem)
 
-    return call(native, functools.partial(_define_depthwise, problem=problem), result, x, prepared, epilogue, sizes)
+def _apply_depthwise(x: Codes, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
+    result = ShapeDtypeStruct(problem.result_shape, integer_result_type(epilogue))
+    operands = {"weights": weights, "zero_point": _scalar(x.zero_point)}
+    return conv.run("depthwise", x.codes, result, operands, epilogue, sizes, problem)
 
 
 def _suits_winograd(problem: Conv) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxops._core.machine import core_count
-from jaxops._core.settings import current_platform
+from jaxops._core.settings import chosen_instructions, current_platform
 
 __all__ = ["use_instructions"]
 
@@ -45,9 +45,6 @@ INSTRUCTIONS = {
     )
 }
 
-chosen = jax.make_user_context(default_value=None)
-thread_limit = jax.make_user_context(default_value=0)  # 0 for none
-
 
 def use_instructions(name: str) -> AbstractContextManager[None]:
     """Make the CPU kernels use one instruction set inside a `with` block, and in sessions that are made there.
@@ -60,7 +57,7 @@ def use_instructions(name: str) -> AbstractContextManager[None]:
     ...     jaxops.matmul(jnp.ones((1, 64)), jnp.ones((64, 64)))[0, 0]
     Array(64., dtype=float32)
     """
-    return chosen(_checked(name, "the instructions"))
+    return chosen_instructions(_checked(name, "the instructions"))
 
 
 def _checked(name: str, what: str) -> str:
@@ -91,7 +88,7 @@ def _default() -> str:
 
 
 def current_name() -> str:
-    return chosen.value or _default()
+    return chosen_instructions.value or _default()
 
 
 def is_usable() -> bool:

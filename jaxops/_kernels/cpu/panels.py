@@ -97,13 +97,3 @@ def pack(matrices: Any, arithmetic: Arithmetic) -> Any:
         bits = matrices.astype(arithmetic.dtype).view(f"u{4 // count}").reshape(parts, -1, count, columns)
         matrices = sum(bits[:, :, at].astype(np.uint32) << np.uint32(32 // count * at) for at in range(count))
     return into_panels(matrices, panel_width(columns, arithmetic))
-
-
-def unpack(panels: Array, arithmetic: Arithmetic, depth: int, columns: int) -> Array:
-    """The inverse of `pack`."""
-    matrices = from_panels(panels, columns)
-    if arithmetic == Arithmetic.FLOATS:
-        return matrices
-    size = arithmetic.dtype.itemsize
-    bits = jnp.stack([(matrices >> np.uint32(shift)).astype(f"u{size}") for shift in range(0, 32, 8 * size)], 2)
-    return bits.view(arithmetic.dtype).reshape(len(panels), -1, columns)[:, :depth]

@@ -1,21 +1,20 @@
-"""Kernels that take one row at a time. Each is given its definition by the operator that it serves."""
+"""Kernels that take one row at a time."""
 
 import math
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.typing import ArrayLike
 
+from jaxops._core.operation import is_static
 from jaxops._kernels.cpu import dense, images, library
-from jaxops._kernels.cpu.call import call, ffi, is_static, like
-from jaxops._kernels.epilogue import Epilogue, Step, finish, result_type
-from jaxops._kernels.xla.sizes import cleared
+from jaxops._kernels.cpu.call import ffi, like
+from jaxops._kernels.interface import Kernel
+from jaxops._primitives.epilogue import CODES, Epilogue, Step, result_type
+from jaxops._primitives.images import Blend
+from jaxops._primitives.statistics import Normalize, Softmax
 
-CODES = (np.uint8, np.int8)
 _SHORTEST = 16  # row; XLA is faster across shorter ones
-_MANY = 2**16  # elements; XLA fuses less work with its neighbours
 
 
 def suits(shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -25,126 +24,71 @@ def suits(shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 def _by_rows(
-    kernel: str,
-    x: Array,
-    result: ShapeDtypeStruct,
-    epilogue: Epilogue,
-    sizes: Array | None,
-    operands: dict[str, Array],
-    **attributes: float,
+    kernel: str, x: Array, epilogue: Epilogue, sizes: Array | None, operands: dict[str, Array], **attributes: float
 ) -> Array:
-    x = images.as_image(x if x.dtype in CODES else x.astype(np.float32))
-    given = {"input": x, "sizes": images.image_sizes(sizes), **operands}
-    y = ffi(kernel, like(x, dense.stored_type(result.dtype)), given, {"": epilogue}, **attributes)
-    return y.reshape(result.shape).astype(result.dtype)
+    """Codes count as the float32 numbers that they are."""
+    dtype = result_type(np.dtype(np.float32) if x.dtype in CODES else x.dtype, epilogue)
+    image = images.as_image(x if x.dtype in CODES else x.astype(np.float32))
+    given = {"input": image, "sizes": images.image_sizes(sizes), **operands}
+    y = ffi(kernel, like(image, dense.stored_type(dtype)), given, {"": epilogue}, **attributes)
+    return y.reshape(x.shape).astype(dtype)
 
 
-def normalize(
-    x: Array,
-    epilogue: Epilogue,
-    sizes: Array | None,
-    standardize: Callable[[Array], Array],
-    *,
-    epsilon: float,
-    centred: bool,
-) -> Array:
-    """Layer or RMS normalisation along the last axis. The scale and the bias are steps of the epilogue."""
-    result = like(x, result_type(x.dtype, epilogue))
-
-    def native(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        operands = {}
-        for name, kind in (("scale", "multiply"), ("bias", "add")):
-            first = epilogue[0] if epilogue else Step("")
-            if first.kind == kind and first.operand is not None and first.operand.ndim == 1:
-                operands[name], epilogue = first.operand.astype(np.float32), epilogue[1:]
-        return _by_rows("normalize", x, result, epilogue, sizes, operands, epsilon=float(epsilon), centred=centred)
-
-    return call(
-        native, lambda x, epilogue, sizes: finish(standardize(x), epilogue, x.dtype), result, x, epilogue, sizes
-    )
+def _normalize(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: Normalize) -> Array:
+    """Along the last axis. The scale and the bias are steps of the epilogue."""
+    operands = {}
+    for name, kind in (("scale", "multiply"), ("bias", "add")):
+        first = epilogue[0] if epilogue else Step("")
+        if first.kind == kind and first.operand is not None and first.operand.ndim == 1:
+            operands[name], epilogue = first.operand.astype(np.float32), epilogue[1:]
+    return _by_rows("normalize", x, epilogue, sizes, operands, epsilon=float(problem.epsilon), centred=problem.centred)
 
 
-def normalize_groups(
-    x: Array,
-    epilogue: Epilogue,
-    sizes: Array | None,
-    standardize: Callable[[Array, Array | None], Array],
-    *,
-    groups: int,
-    epsilon: float,
-) -> Array:
-    """Group normalisation with the channels last. `standardize` takes the input and the mask of its real part."""
-    result = like(x, result_type(x.dtype, epilogue))
+class Groups(NamedTuple):
+    """Group normalisation of [batch, *spatial, channels]."""
 
-    def native(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return _by_rows("normalize_groups", x, result, epilogue, sizes, {}, groups=groups, epsilon=float(epsilon))
-
-    def definition(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        real = None if sizes is None else cleared(jnp.ones((*x.shape[:-1], 1), bool), sizes)
-        return finish(standardize(x, real), epilogue, x.dtype)
-
-    return call(native, definition, result, x, epilogue, sizes)
+    count: int  # type: ignore[assignment]
+    epsilon: float
 
 
-def blend(x: Array, axis: int, indices: ArrayLike, weights: ArrayLike, definition: Callable[..., Array]) -> Array:
-    """Weighted sums of the slices along `axis`, by tables of [taps, results]. `definition` takes the three arrays."""
-    count, inner = jnp.shape(indices)[1], math.prod(x.shape[axis + 1 :])
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    if not (
-        x.dtype == np.float32 and is_static(*x.shape) and suits((count, inner), x.dtype) and math.prod(shape) >= _MANY
-    ):
-        return definition(x, indices, weights)
-
-    def native(x: Array, indices: Array, weights: Array) -> Array:
-        x = x.reshape(-1, x.shape[axis], inner)
-        operands = {"input": x, "indices": indices.astype(np.int32), "weights": weights.astype(np.float32)}
-        return ffi("blend_rows", ShapeDtypeStruct((len(x), count, inner), x.dtype), operands).reshape(shape)
-
-    return call(native, definition, ShapeDtypeStruct(shape, x.dtype), x, jnp.asarray(indices), jnp.asarray(weights))
+def _normalize_groups(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: Groups) -> Array:
+    return _by_rows("normalize_groups", x, epilogue, sizes, {}, groups=problem.count, epsilon=float(problem.epsilon))
 
 
-def softmax(x: Array, definition: Callable[[Array], Array], *, log: bool) -> Array:
-    """Along the last axis."""
-    return call(lambda x: _by_rows("softmax", x, like(x), (), None, {}, log=log), definition, like(x), x)
+def _softmax(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: Softmax) -> Array:
+    return _by_rows("softmax", x, epilogue, sizes, {}, log=problem.log)
 
 
 def log_softmax_terms(x: Array) -> Array:
     """[..., 2]: the two numbers that a log-softmax subtracts in turn from each row. Only for use inside `call`."""
     rows = images.as_image(x)
-    return ffi("softmax", ShapeDtypeStruct((*rows.shape[:-1], 2), np.float32), {"input": rows}, terms=True).reshape(
-        *x.shape[:-1], 2
-    )
+    terms = ffi("softmax", ShapeDtypeStruct((*rows.shape[:-1], 2), np.float32), {"input": rows}, terms=True)
+    return terms.reshape(*x.shape[:-1], 2)
 
 
-def elementwise(x: Array, epilogue: Epilogue, sizes: Array | None = None) -> Array:
-    """The steps of an epilogue, with no product before them. Codes count as the float32 numbers that they are."""
-    dtype = np.dtype(np.float32) if x.dtype in CODES else x.dtype
-    result = like(x, result_type(dtype, epilogue))
-
-    def native(x: Array, epilogue: Epilogue, sizes: Array | None) -> Array:
-        return _by_rows("elementwise", x, result, epilogue, sizes, {})
-
-    return call(native, lambda x, epilogue, sizes: finish(x, epilogue, dtype), result, x, epilogue, sizes)
+def _apply_steps(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: None) -> Array:
+    return _by_rows("elementwise", x, epilogue, sizes, {})
 
 
-def sum_places(x: Array, sizes: Array | None = None) -> Array:
+def _sum_places(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: None) -> Array:
     """The sum of the float32 `x` over all axes but the first and the last."""
     result = ShapeDtypeStruct((len(x), x.shape[-1]), np.float32)
-
-    def native(x: Array, sizes: Array | None) -> Array:
-        return ffi("sum_places", result, {"input": images.as_image(x), "sizes": images.image_sizes(sizes)})
-
-    return call(native, lambda x, sizes: jnp.sum(cleared(x, sizes), range(1, x.ndim - 1)), result, x, sizes)
+    return ffi("sum_places", result, {"input": images.as_image(x), "sizes": images.image_sizes(sizes)})
 
 
-def value_range(x: Array, sizes: Array | None = None) -> Array:
-    """The least and the greatest of zero and the float32 `x`. NaN is passed over."""
+def _value_range(x: Array, _: None, epilogue: Epilogue, sizes: Array | None, problem: None) -> Array:
     result = ShapeDtypeStruct((2,), np.float32)
+    return ffi("value_range", result, {"input": images.as_image(x), "sizes": images.image_sizes(sizes)})
 
-    def native(x: Array, sizes: Array | None) -> Array:
-        return ffi("value_range", result, {"input": images.as_image(x), "sizes": images.image_sizes(sizes)})
 
-    def definition(x: Array, sizes: Array | None) -> Array:
-        return jnp.stack([extreme(cleared(x, sizes), initial=0) for extreme in (jnp.nanmin, jnp.nanmax)])
+def _blend(x: Array, tables: tuple[Array, Array], epilogue: Epilogue, sizes: None, problem: Blend) -> Array:
+    (indices, weights), axis = tables, problem.axis
+    x = x.reshape(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    operands = {"input": x, "indices": indices.astype(np.int32), "weights": weights.astype(np.float32)}
+    return ffi("blend_rows", ShapeDtypeStruct((len(x), indices.shape[1], x.shape[-1]), x.dtype), operands)
 
-    return call(native, definition, result, x, sizes)
+
+NORMALIZE, NORMALIZE_GROUPS, SOFTMAX, STEPS, SUM, VALUE_RANGE, BLEND = (
+    Kernel[Any]("native", each, is_native=True)
+    for each in (_normalize, _normalize_groups, _softmax, _apply_steps, _sum_places, _value_range, _blend)
+)

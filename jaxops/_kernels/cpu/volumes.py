@@ -7,25 +7,20 @@ import dataclasses
 
 from jax import Array
 
+from jaxops._core.operation import is_static
 from jaxops._core.padding import Plain
-from jaxops._core.windows import Window
+from jaxops._core.true_sizes import cleared
 from jaxops._kernels.cpu import conv, layout
-from jaxops._kernels.cpu.call import is_static
-from jaxops._kernels.epilogue import Epilogue, reshaped_steps
 from jaxops._kernels.interface import Kernel, best
 from jaxops._kernels.problems import Conv
-from jaxops._kernels.xla.sizes import cleared
+from jaxops._primitives.epilogue import Epilogue, reshaped_steps
 
 _DEEPEST = 7  # taps, each of which is a copy of the input
 
 
-def _along(window: Window, axes: slice) -> Window:
-    return Window(window.kernel[axes], window.strides[axes], window.dilations[axes], window.pads[axes])
-
-
 def _flat(problem: Conv) -> Conv:
     slices = problem.batch * problem.result_shape[1] if problem.size else 0
-    channels, window = problem.in_channels * problem.window.kernel[0], _along(problem.window, slice(1, None))
+    channels, window = problem.in_channels * problem.window.kernel[0], problem.window.along([1, 2])
     return dataclasses.replace(problem, batch=slices, size=problem.size[1:], in_channels=channels, window=window)
 
 
@@ -42,7 +37,7 @@ def _prepare(weights: Plain, *, problem: Conv) -> object:
 
 def _apply(x: Array, prepared: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
     flat = _flat(problem)
-    slices = layout.concatenate(list(_along(problem.window, slice(1)).taps(cleared(x, sizes))), x.ndim - 1)
+    slices = layout.concatenate(list(problem.window.along([0]).taps(cleared(x, sizes))), x.ndim - 1)
     images, steps = slices.reshape(flat.batch, *flat.size, -1), reshaped_steps(epilogue, flat.result_shape)
     return best(conv.UNGROUPED, flat).apply(images, prepared, steps, None, flat).reshape(problem.result_shape)
 

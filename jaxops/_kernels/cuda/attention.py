@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, Ref, ShapeDtypeStruct, lax
 
-from jaxops._kernels.cpu.call import call, is_static
+from jaxops._core.operation import is_static
+from jaxops._kernels.cpu.call import call
 from jaxops._kernels.cuda.launching import (
     FLOATS,
     MOST_PROGRAMS,
@@ -22,11 +23,10 @@ from jaxops._kernels.cuda.launching import (
     tile_for,
     times_transpose,
 )
-from jaxops._kernels.epilogue import Epilogue
 from jaxops._kernels.interface import Kernel, never
-from jaxops._kernels.precision import contraction_operands
-from jaxops._kernels.problems import Attention, AttentionOperands
-from jaxops._kernels.xla import attention as xla
+from jaxops._primitives.attention import Attention, AttentionOperands, Results, real_keys, zero_without_keys
+from jaxops._primitives.epilogue import Epilogue
+from jaxops._primitives.precision import contraction_operands
 
 # With the largest heads in float32, the queries and two stages of keys and values then take 96 KB of shared memory.
 _QUERIES, _KEYS, _LARGEST_HEAD = 64, 32, 128
@@ -103,7 +103,7 @@ def _like_scores(x: Array, rows: int, keys: int) -> tuple[Array, Tiling]:
 
 def _fused(x: AttentionOperands, sizes: Array | None, problem: Attention) -> Array:
     (batch, heads, queries, size), (_, groups, keys, width) = problem.query, problem.value
-    lengths = keys if (real := xla.real_keys(x, sizes)) is None else jnp.minimum(real, keys)
+    lengths = keys if (real := real_keys(x, sizes)) is None else jnp.minimum(real, keys)
     (q, k, v), precision = contraction_operands(x.query, x.key, x.value)
     rows, depth, columns = tile_for(queries, _QUERIES), tile_for(size, _LARGEST_HEAD), tile_for(width, _LARGEST_HEAD)
     q, k, v = in_whole_tiles(q, rows, depth), in_whole_tiles(k, _KEYS, depth), in_whole_tiles(v, _KEYS, columns)
@@ -124,13 +124,14 @@ def _fused(x: AttentionOperands, sizes: Array | None, problem: Attention) -> Arr
     result = ShapeDtypeStruct((*q.shape[:3], columns), problem.dtype), Tiling((None, None, rows, columns), own)
     kernel = functools.partial(_kernel, problem=problem, precision=precision)
     y = launch(kernel, (q.shape[2] // rows, batch, heads), operands, result)
-    return xla.zero_without_keys(y[:, :, :queries, :width], sizes, problem)
+    return zero_without_keys(y[:, :, :queries, :width], sizes, problem)
 
 
-def _apply(x: AttentionOperands, _: None, epilogue: Epilogue, sizes: Array | None, problem: Attention) -> xla.Results:
+def _apply(x: AttentionOperands, _: None, epilogue: Epilogue, sizes: Array | None, problem: Attention) -> Results:
     result = ShapeDtypeStruct((*problem.query[:-1], problem.value[-1]), problem.dtype)
-    fused, definition = (functools.partial(each, problem=problem) for each in (_fused, xla.define))
-    return call(lambda *given: fused(*given), definition, result, x, sizes), None
+    return call(
+        lambda x, sizes: _fused(x, sizes, problem), lambda x, sizes: problem.define(*x, sizes)[0], result, x, sizes
+    ), None
 
 
 PALLAS: Kernel[Attention] = Kernel("pallas", _apply, supports=_supports, pays=never)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, Ref, ShapeDtypeStruct, lax
 
-from jaxops._kernels.cpu.call import call, is_static
+from jaxops._core.operation import is_static
+from jaxops._kernels.cpu.call import call
 from jaxops._kernels.cuda.launching import (
     FLOATS,
     LEAST_TILE,
@@ -24,11 +25,11 @@ from jaxops._kernels.cuda.launching import (
     tile_for,
     times_transpose,
 )
-from jaxops._kernels.epilogue import Epilogue, finish
 from jaxops._kernels.interface import Kernel, never
-from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import Blocks
 from jaxops._kernels.xla import blocks as xla
+from jaxops._primitives.epilogue import Epilogue, finish
+from jaxops._primitives.precision import contraction_operands
 
 _ROWS, _COLUMNS, _DEPTH = 64, 64, 128  # of the largest tile
 

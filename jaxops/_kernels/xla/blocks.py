@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
-from jaxops._kernels.epilogue import Epilogue, finish
 from jaxops._kernels.interface import Kernel
-from jaxops._kernels.precision import accumulator
 from jaxops._kernels.problems import Blocks, Dense
 from jaxops._kernels.xla import dense
+from jaxops._primitives.epilogue import Epilogue, finish
+from jaxops._primitives.precision import accumulator
 
 Stored: TypeAlias = tuple[Array | None, ...]
 _FEW_ROWS = 8  # each expands the weights again, which up to here costs a GPU less than writing and reading them once

@@ -4,14 +4,15 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
-from jaxops._kernels.epilogue import Epilogue, finish
 from jaxops._kernels.interface import Kernel
-from jaxops._kernels.precision import accumulator, as_multiplied, contraction_operands
 from jaxops._kernels.problems import Dense
+from jaxops._primitives.epilogue import Epilogue, finish
+from jaxops._primitives.precision import as_multiplied
+from jaxops._primitives.products import sums
 
 
 def prepare(weights: Plain, *, problem: Dense) -> Plain:
@@ -20,12 +21,7 @@ def prepare(weights: Plain, *, problem: Dense) -> Plain:
 
 
 def apply(x: Array, weights: Plain, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
-    (x, weights), precision = contraction_operands(x, weights)
-    weights = weights.mT if problem.transposed else weights
-    if problem.batch:
-        x, weights = (lax.broadcast_to_rank(each, max(x.ndim, weights.ndim)) for each in (x, weights))
-    y = jnp.matmul(x, weights, precision=precision, preferred_element_type=accumulator(problem.dtype))
-    return finish(y, epilogue, problem.dtype)
+    return finish(sums(x, weights.mT if problem.transposed else weights, problem.dtype), epilogue, problem.dtype)
 
 
 def _prepare_columns(weights: Plain, *, problem: Dense) -> Plain:

@@ -15,11 +15,11 @@ from jax import Array, lax
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform, use_precision
-from jaxops._kernels.epilogue import Epilogue, finish_integers
 from jaxops._kernels.interface import Kernel, best
 from jaxops._kernels.problems import Codes, Conv
 from jaxops._kernels.xla import conv
 from jaxops._kernels.xla.integer_matmul import EXACT_IN_FLOAT32
+from jaxops._primitives.epilogue import Epilogue, finish_integers
 
 Span = tuple[int, int]
 

@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
-from jaxops._kernels.epilogue import Epilogue, finish_integers
 from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import Codes, Dense
+from jaxops._primitives.epilogue import Epilogue, finish_integers
 
 EXACT_IN_FLOAT32 = 2**24
 
@@ -30,24 +30,9 @@ class Factor(NamedTuple):
     column_sums: Plain
 
 
-def per_line(parameter: Plain, shape: tuple[int, ...], axis: int, name: str) -> Plain:
-    """One number, or one for each row (`axis` -2) or column (-1) of a matrix of `shape`, shaped to broadcast."""
-    given = parameter.shape
-    if parameter.size == 1:
-        return parameter.reshape(())
-    if parameter.ndim == 1:
-        parameter = parameter.reshape((given[0], 1) if axis == -2 else (1, given[0]))
-    fits = all(size in (1, full) for size, full in zip(parameter.shape[::-1], shape[::-1], strict=False))
-    if not fits or parameter.ndim > len(shape) or parameter.shape[-3 - axis] != 1:
-        line = "row" if axis == -2 else "column"
-        raise ValueError(f"{name} must be one number, or one for each {line} of {shape}, got shape {given}")
-    return parameter
-
-
-def _signed(codes: Plain, zero_point: Plain | None, axis: int, name: str) -> tuple[Plain, Plain]:
+def _signed(codes: Plain, zero_point: Plain | None) -> tuple[Plain, Plain]:
     """Codes as int8, and their zero point to match as int32. NumPy arrays stay on the host."""
-    zero_point = np.zeros((), np.int32) if zero_point is None else zero_point
-    zero_point = per_line(zero_point, codes.shape, axis, f"{name}_zero_point").astype(np.int32)
+    zero_point = np.zeros((), np.int32) if zero_point is None else zero_point.astype(np.int32)
     if codes.dtype == np.int8:
         return codes, zero_point
     return (codes ^ np.uint8(128)).view(np.int8), zero_point - np.int32(128)
@@ -79,7 +64,7 @@ def _laid_out(b: Plain) -> Plain:
 
 def prepare(b: Plain, zero_point: Plain | None, *, problem: Dense, in_floats: bool = False) -> Factor:
     """All the work that depends on the right operand alone. It takes NumPy or JAX arrays."""
-    b, zero_point = _signed(b, zero_point, -1, "b")
+    b, zero_point = _signed(b, zero_point)
     sums = b.sum(-2, dtype=np.int32, keepdims=True) - _ranked(zero_point, b) * b.shape[-2]
     pieces = [piece.astype(np.float32) for piece in _exact_pieces(b)] if in_floats else [b]
     return Factor(tuple(map(_laid_out, pieces)), _unless_zero(zero_point), sums)
@@ -92,7 +77,7 @@ def _integer_product(a: Plain, b: Plain) -> Array:
 
 
 def apply(x: Codes, b: Factor, epilogue: Epilogue, sizes: Array | None, problem: Dense) -> Array:
-    (a, zero_point), depth = _signed(*x, -2, "a"), problem.k
+    (a, zero_point), depth = _signed(*x), problem.k
     rows = a.reshape(math.prod(a.shape[:-1]), depth) if b.pieces[0].ndim == 2 else a
     products, start = [], 0
     for piece in map(_laid_out, b.pieces):

@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
-from jaxops._kernels.epilogue import Epilogue
+from jaxops._core.true_sizes import cleared
 from jaxops._kernels.interface import Kernel
 from jaxops._kernels.problems import MOST_TAPS, Codes, Conv, Dense
 from jaxops._kernels.xla import integer_matmul
 from jaxops._kernels.xla.conv import matmul
-from jaxops._kernels.xla.sizes import cleared
+from jaxops._primitives.epilogue import Epilogue
 
 
 def _as_product(problem: Conv, rows: tuple[int, ...]) -> Dense:

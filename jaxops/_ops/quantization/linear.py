@@ -11,12 +11,13 @@ from jaxops._core.arithmetic import exact_divide
 from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import as_tensor, fill, is_padded, match, padded, raw, require_static
+from jaxops._core.padding import as_tensor, fill, match, raw, require_static
 from jaxops._core.rules import aware, elementwise
-from jaxops._kernels.cpu import rows
-from jaxops._kernels.epilogue import Step
+from jaxops._core.true_sizes import TrueSizes, true_sizes, with_unread_padding
+from jaxops._lower.deferred import lowered
 from jaxops._ops.casting import cast
-from jaxops._ops.layers.pending import true_sizes
+from jaxops._primitives.epilogue import activation
+from jaxops._primitives.statistics import ValueRange
 
 
 def spread(parameter: ArrayLike, shape: tuple[int, ...], axis: int, block_size: int | None, name: str) -> Array:
@@ -65,6 +66,9 @@ def encode(steps: Array, zero_point: Array | None, dtype: DTypeLike, *, saturate
         return cast(shifted(steps, zero_point), dtype, saturate=saturate)
     if not jnp.issubdtype(dtype, jnp.integer) or (bounds := jnp.iinfo(dtype)).bits > 16:
         raise ValueError(f"codes must be floats, or integers of at most 16 bits, got {jnp.dtype(dtype)}")
+    if bounds.bits == 8 and steps.dtype == jnp.float32:
+        zero_point = jnp.zeros((), steps.dtype) if zero_point is None else zero_point
+        return activation(steps, "quantize", int(bounds.min), int(bounds.max), operand=zero_point)
     # Rounding comes first: an odd zero point would turn a tie the other way.
     codes = jnp.round(steps) if zero_point is None else jnp.round(steps) + zero_point
     codes = jnp.minimum(jnp.where(codes > bounds.min, codes, bounds.min), bounds.max)
@@ -99,7 +103,9 @@ def _with_parameters(
                 shared = [(along, 0)] if values[at].ndim == 1 else []
             for own, other in shared:
                 values[0], values[at] = match((values[0], own), (values[at], other))
-    return padded(function(*map(raw, values), axis=axis, block_size=block_size, **options), values[0].shape)
+    return with_unread_padding(
+        function(*map(raw, values), axis=axis, block_size=block_size, **options), values[0].shape
+    )
 
 
 @operator("dtype", "axis", "block_size", "saturate", "precision", padding=_with_parameters)
@@ -178,17 +184,18 @@ def dynamic_quantize(x: TensorLike) -> tuple[Tensor, Array, Array]:
     (Array([  0,   5, 255], dtype=uint8), Array(2., dtype=float32), Array(5, dtype=uint8))
     """
     x = as_tensor(x).astype(jnp.float32)
-    by_rows = rows.suits(raw(x).shape, x.dtype)
-    sizes = true_sizes(x) if by_rows and not is_padded(x, [-1]) else None
-    data = fill(x, 0) if sizes is None else raw(x)  # the range holds 0 in any case
-    low, high = rows.value_range(data, sizes) if by_rows else (jnp.nanmin(data, initial=0), jnp.nanmax(data, initial=0))
+    sizes = true_sizes(x.shape)
+    codes, scale, zero_point = _over_its_range(raw(x) if sizes else fill(x, 0), sizes)  # the range holds 0 in any case
+    return with_unread_padding(codes, x.shape), scale, zero_point
+
+
+@operator()
+@lowered
+def _over_its_range(x: Array, sizes: TrueSizes) -> tuple[Array, Array, Array]:
+    low, high = ValueRange()(x, *sizes)
     scale = jnp.where(low == high, 1, exact_divide(high - low, 255))
     zero_point = encode(exact_divide(-low, scale), None, jnp.uint8)
-    if by_rows:
-        codes = rows.elementwise(data, (Step("divide", operand=scale), Step("quantize", (0, 255), zero_point)), sizes)
-    else:
-        codes = encode(exact_divide(data, scale), zero_point, jnp.uint8)
-    return padded(codes, x.shape), scale, zero_point
+    return encode(exact_divide(x, scale), zero_point, jnp.uint8), scale, zero_point
 
 
 @operator("alpha", padding=elementwise)

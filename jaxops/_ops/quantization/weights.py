@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.jit import operator
+from jaxops._core.operation import typed
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import AnyArray, as_tensor, fill, padded, raw, require_static, static_size
+from jaxops._core.padding import as_tensor, fill, padded, raw, require_static, static_size
 from jaxops._core.rules import aware
-from jaxops._kernels.kinds import PACKED_MATMUL
-from jaxops._kernels.problems import Blocks
+from jaxops._core.true_sizes import with_unread_padding
 from jaxops._ops.quantization.packing import Packing, unpack
+from jaxops._primitives.epilogue import finish, with_bias
+from jaxops._primitives.products import BlockProduct
 
 _FLOAT4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 # fmt: off
@@ -59,28 +61,43 @@ def block_matmul(
         raise ValueError(f"x must be floats of [..., K], and codes uint8, got {x.dtype}{list(x.shape)}")
     sizes = (static_size(x, -1), static_size(as_tensor(codes), 0))
     options = {"shape": sizes, "bits": bits, "block_size": block_size}
-    problem = blocks_problem(x, linear_weights, stored, sizes, options, is_linear=True)
-    kernel = PACKED_MATMUL.choose(problem)
-    y = kernel.apply(raw(x), kernel.prepare(*stored, problem=problem.of_weights), (), None, problem)
-    return padded(y, (*x.shape[:-1], problem.n))
+    return matmul_in_blocks(x, stored, form="linear", sizes=sizes, options=options)
 
 
-def blocks_problem(
+def matmul_in_blocks(
     x: Tensor,
-    expand: Callable[..., Array],
-    stored: Sequence[AnyArray | None],
+    stored: Sequence[Tensor | None],
+    bias: Array | None = None,
+    *,
+    form: Literal["linear", "codebook", "float"],
     sizes: tuple[int, int],
-    options: Mapping[str, Any],
-    **facts: bool,
-) -> Blocks:
-    """The problem `x @ expand(*stored, **options)`, for a matrix of `sizes`. NumPy arrays are constants."""
+    options: Mapping[str, object],
+    may_round: bool = False,
+) -> Tensor:
+    """`x @ weights + bias`, for a matrix of `sizes` that is quantised in blocks. Empty codes stand for zeros.
+
+    Args:
+        stored, options: the arguments of `linear_weights`, `codebook_weights` or `float_weights`, as `form` says.
+        may_round: whether `x` may be rounded to 8 bits.
+    """
+    if not x.ndim or x.shape[-1] != sizes[0]:
+        raise ValueError(f"the last axis of the input must have {sizes[0]} elements, got shape {x.shape}")
     for each, axes in ((x, [-1]), *((each, None) for each in stored)):
         require_static(each, axes)
-    types = tuple(None if each is None else jax.ShapeDtypeStruct(each.shape, each.dtype) for each in stored)
-    _check_shapes(expand, types, tuple(options.items()))
-    facts["constant"] = all(each is None or isinstance(each, np.ndarray) for each in stored)
-    rows, bits, block_size = raw(x).shape[:-1], options.get("bits", 4), options["block_size"]
-    return Blocks(rows, sizes[0], sizes[1], x.dtype, bits, block_size, expand, tuple(options.items()), **facts)
+    arrays = [None if each is None else raw(each) for each in stored]
+    shape, codes = (*x.shape[:-1], sizes[1]), arrays[0]
+    if codes is None or not codes.size:
+        return padded(finish(jnp.zeros((*raw(x).shape[:-1], sizes[1])), with_bias(bias), x.dtype), shape)
+    forms: dict[str, Callable[..., Array]] = {"linear": linear_weights, "codebook": codebook_weights}
+    expand = forms.get(form, float_weights)
+    _check_shapes(
+        expand,
+        tuple(each if each is None else typed(each.shape, each.dtype) for each in arrays),
+        tuple(options.items()),
+    )
+    is_linear = form == "linear" and arrays[3] is None and codes.dtype == np.uint8
+    operation = BlockProduct(sizes[1], expand, tuple(options.items()), is_linear, may_round)
+    return with_unread_padding(operation(raw(x), bias, *arrays), shape)
 
 
 @functools.lru_cache(256)  # a model's layers are alike

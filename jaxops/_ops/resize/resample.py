@@ -1,18 +1,14 @@
 """The passes over the data that resize it."""
 
-import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.padding import Plain
-from jaxops._kernels.cpu import rows
 from jaxops._ops.interpolation import restore_dtype, working_dtype
 from jaxops._ops.resize.coordinates import Filter, Stretch, Tables, repeat_count
-
-_MOST_UNROLLED_TAPS = 8
+from jaxops._primitives.images import Blend, along
 
 
 def resample(x: Array, stretches: Sequence[Stretch], options: Filter) -> Array:
@@ -38,9 +34,9 @@ def resample(x: Array, stretches: Sequence[Stretch], options: Filter) -> Array:
         if options.method == "nearest":
             x = jnp.take(x, tables.nearest(), axis, mode="clip")
         else:
-            x = rows.blend(x, axis, *tables.weighted(), functools.partial(_weighted_sum, axis=axis))
+            x = Blend(axis)(x, *map(jnp.asarray, tables.weighted()))
         if options.crops:
-            outside.append(_along(tables.outside(), axis, x.ndim))
+            outside.append(along(tables.outside(), axis, x.ndim))
     x = _repeated(x, repeats)[tuple(map(slice, shape))]
     if x.dtype != dtype:
         rounds = jnp.issubdtype(dtype, jnp.integer) and (options.widens or options.method == "cubic")
@@ -48,22 +44,6 @@ def resample(x: Array, stretches: Sequence[Stretch], options: Filter) -> Array:
     for mask in outside:
         x = jnp.where(mask, jnp.asarray(options.fill_value).astype(dtype), x)
     return x
-
-
-def _along(table: Plain, axis: int, ndim: int) -> Plain:
-    return table.reshape((1,) * axis + table.shape + (1,) * (ndim - axis - 1))
-
-
-def _weighted_sum(x: Array, indices: Plain, weights: Plain, *, axis: int) -> Array:
-    def term(index: Plain, weight: Plain) -> Array:
-        weight = _along(weight.astype(x.dtype), axis, x.ndim)
-        # Spare taps, whose number depends on padding, must not spread a NaN.
-        return jnp.where(weight == 0, 0, jnp.take(x, index, axis, mode="clip")) * weight
-
-    if len(indices) > _MOST_UNROLLED_TAPS:
-        return term(indices, weights).sum(axis)
-    terms = list(map(term, indices, weights))
-    return sum(terms[1:], terms[0])
 
 
 def _repeated(x: Array, counts: dict[int, int]) -> Array:

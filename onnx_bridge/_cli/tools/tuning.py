@@ -20,7 +20,7 @@ from onnx_bridge._graph.inputs import Feed, Value
 from onnx_bridge._graph.nodes import Builder, Graph, Model, Node
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._serve.program import main_program
-from onnx_bridge._tracing.values import Transposed, to_numpy
+from onnx_bridge._tracing.values import to_numpy
 
 _TOLERANCE = {"float32": 1e-3}
 _REDUCED_TOLERANCE = 3e-2
@@ -44,40 +44,42 @@ def find_trials(session: InferenceSession, feed: Feed) -> dict[str, Trial]:
     """The workloads that have a choice when the model runs on `feed`, those of the whole model last."""
     trials: dict[str, Trial] = {}
     whole = session._environment.model
-    seen: list[tuple[Node, Sequence[Value]]] = []
+    seen: dict[str | None, tuple[Node, Sequence[Value]]] = {}
 
     def note(workload: jaxops.Workload) -> None:
         if len(workload.candidates) > 1 and (key := workload_key(workload.kind, workload.params)) not in trials:
-            alone = _alone(*seen[-1]) if workload.node else None
+            alone = _alone(*seen[workload.node], is_image="conv" in workload.kind) if workload.node in seen else None
             trials[key] = Trial(workload, *(alone or (whole, feed)))
 
+    def observe(node: Node, inputs: Sequence[Value]) -> None:
+        if node.op.heavy:
+            seen[node.origin.name] = node, inputs
+
     environment = dataclasses.replace(
-        session._environment, padding=False, schedule=jaxops.Schedule(note), observer=lambda *each: seen.append(each)
+        session._environment, padding=False, schedule=jaxops.Schedule(note), observer=observe
     )
     _runner(environment, feed)()
     return dict(sorted(trials.items(), key=lambda item: item[1].model is whole))
 
 
-def _alone(node: Node, inputs: Sequence[Value]) -> tuple[Model, dict[str, HostArray]] | None:
-    """A model of just this node, with its weights, and with random inputs that lie as they did in the whole."""
+def _alone(node: Node, inputs: Sequence[Value], *, is_image: bool) -> tuple[Model, dict[str, HostArray]] | None:
+    """A model of just this node, with its weights and random inputs. Images lie channels-last, as in the whole."""
     model = Model(Graph([], [], []), names={*node.inputs, *node.outputs})
     builder, feed, rng = Builder(model, node.origin, model.graph.nodes), {}, np.random.default_rng(0)
     for name, value in dict(zip(node.inputs, inputs, strict=True)).items():
-        base = value.base if isinstance(value, Transposed) else value
         if isinstance(value, np.ndarray):
             model.constants[name] = value
-        elif isinstance(base, jax.Array):
-            is_float = jnp.issubdtype(base.dtype, jnp.floating)
-            feed[source := builder.name()] = (rng.random(base.shape) + (0 if is_float else 1)).astype(base.dtype)
-            builder.alias(name, source if base is value else builder.add("Transpose", source, perm=value.permutation))
+        elif isinstance(value, jax.Array):
+            data = (rng.random(value.shape) + (not jnp.issubdtype(value.dtype, jnp.floating))).astype(value.dtype)
+            moves = is_image and name == node.inputs[0]
+            feed[source := builder.name()] = np.moveaxis(data, 1, -1).copy() if moves else data
+            builder.alias(name, builder.add("jaxops::MoveAxis", source, source=-1, destination=1) if moves else source)
         elif value is not None:
             return None
     builder.nodes.append(node)
     model.graph.inputs, model.graph.outputs = list(feed), list(filter(None, node.outputs))
-    if isinstance(first := inputs[0], Transposed) and node.op.layout is not None and len(node.outputs) == 1:
-        model.graph.outputs = [
-            builder.add("Transpose", node.outputs[0], perm=tuple(np.argsort(first.permutation).tolist()))
-        ]
+    if is_image:
+        model.graph.outputs = [builder.add("jaxops::MoveAxis", node.outputs[0], source=1, destination=-1)]
     return model, feed
 
 

@@ -5,14 +5,13 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import Dim, attend, dense_layer, elementwise, equal, gather_beams
+from jaxops.extend import Dim, attend, elementwise, equal, gather_beams
 from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops._indices import check_range
 from onnx_bridge._ops.attention.buffers import first_rows, stays_in_place
 from onnx_bridge._ops.attention.heads import merge_heads, permuted, require_rank, split_heads, with_past
 from onnx_bridge._ops.microsoft.limited import limited_op
-from onnx_bridge._tracing import pending
 from onnx_bridge._tracing.resolve import exactly
 
 
@@ -125,7 +124,7 @@ def attention(
         raise ValueError(f"the {hidden} columns of the weights cannot be cut into Q, K and V of the sizes {sizes}")
     if weights.ndim != 2 or (bias is not None and bias.shape != (hidden,)):
         raise ValueError(f"it takes a matrix of weights, and a bias for each of its {hidden} columns")
-    projected = pending.computed(dense_layer(x, weights, bias))
+    projected = jaxops.matmul(x, weights, bias=bias)
     query, key, value = (split_heads(each, num_heads) for each in jaxops.split(projected, sizes, 2))
     past_key, past_value = (None, None) if past is None else (_picked(past, 0, 0), _picked(past, 0, 1))
     if past_present_share_buffer:

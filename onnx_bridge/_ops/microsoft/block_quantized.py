@@ -5,13 +5,12 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import block_layer, exact_divide, gather_dequantized, normalize_axis
+from jaxops.extend import exact_divide, gather_dequantized, matmul_in_blocks, normalize_axis
 from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._ops._indices import check_range
 from onnx_bridge._tracing import trace
-from onnx_bridge._tracing.values import Operand
 
 _INT8_ACCURACY = 4
 
@@ -51,17 +50,17 @@ def matmul_n_bits(
 @op("jaxops::MatMulNBits", heavy=True)
 def checked_matmul_n_bits(
     a: Tensor,
-    codes: PlainWeight,
-    scales: Frozen[PlainWeight],
-    zero_points: Frozen[PlainWeight | None] = None,
-    groups: PlainWeight | None = None,
+    codes: Array,
+    scales: Frozen[Array],
+    zero_points: Frozen[Array | None] = None,
+    groups: Array | None = None,
     bias: Array | None = None,
     *,
     shape: tuple[int, int],
     bits: int,
     block_size: int,
     may_round: bool,
-) -> Operand:
+) -> Tensor:
     blocks = -(-shape[0] // block_size)
     if groups is not None and codes.size:
         check_range(groups, blocks, "g_idx holds {value}, but there are {limit} blocks")
@@ -69,14 +68,14 @@ def checked_matmul_n_bits(
         raise ValueError(f"the bias must have shape {shape[1:]}, got {bias.shape}")
     stored = [codes, scales, zero_points, groups]
     options = {"shape": shape, "bits": bits, "block_size": block_size}
-    return block_layer(a, stored, bias, form="linear", sizes=shape, options=options, may_round=may_round)
+    return matmul_in_blocks(a, stored, bias, form="linear", sizes=shape, options=options, may_round=may_round)
 
 
 @op("com.microsoft::MatMulBnb4", heavy=True)
 def matmul_bnb4(
     a: Tensor,
-    codes: PlainWeight,
-    absmax: Frozen[PlainWeight],
+    codes: Array,
+    absmax: Frozen[Array],
     *,
     K: int,
     N: int,
@@ -84,7 +83,7 @@ def matmul_bnb4(
     quant_type: int,
     transB: int = 1,
     training_mode: int = 0,  # it only tells ONNX Runtime which results to keep for the backward pass
-) -> Operand:
+) -> Tensor:
     _check_format(4, block_size)
     if quant_type not in (0, 1):
         raise ValueError(f"quant_type must be 0 (FP4) or 1 (NF4), got {quant_type}")
@@ -95,19 +94,19 @@ def matmul_bnb4(
         "block_size": block_size,
         "transpose": bool(transB),
     }
-    return block_layer(a, [codes, absmax], form="codebook", sizes=sizes, options=options)
+    return matmul_in_blocks(a, [codes, absmax], form="codebook", sizes=sizes, options=options)
 
 
 @op("com.microsoft::MatMulBlockQuantizedFp8Weight", heavy=True)
 def matmul_float8(
     a: Tensor,
-    codes: Frozen[PlainWeight],
-    scales: Frozen[PlainWeight],
+    codes: Frozen[Array],
+    scales: Frozen[Array],
     a_scale: Frozen[Array | None] = None,
     bias: Array | None = None,
     *,
     block_size: int = 128,
-) -> Operand:
+) -> Tensor:
     if a_scale is not None:
         a = jaxops.elementwise(_through_float8, a, a_scale.reshape(()))
     return _times_floats(a, [codes, scales, None], bias, 8, block_size)
@@ -122,20 +121,18 @@ def _through_float8(x: Array, step: Array) -> Array:
 @op("com.microsoft::MatMulBlockQuantizedFp4Weight", heavy=True)
 def matmul_float4(
     a: Tensor,
-    codes: PlainWeight,
-    scales: PlainWeight,
-    factor: Frozen[PlainWeight],
+    codes: Array,
+    scales: Array,
+    factor: Frozen[Array],
     input_scale: Frozen[Tensor | None] = None,  # it has no effect in ONNX Runtime either
     bias: Array | None = None,
     *,
     block_size: int = 16,
-) -> Operand:
+) -> Tensor:
     return _times_floats(a, [codes, scales, factor], bias, 4, block_size)
 
 
-def _times_floats(
-    a: Tensor, stored: list[PlainWeight | None], bias: Array | None, bits: int, block_size: int
-) -> Operand:
+def _times_floats(a: Tensor, stored: list[Array | None], bias: Array | None, bits: int, block_size: int) -> Tensor:
     shape = () if stored[0] is None else stored[0].shape
     if len(shape) != 2 or block_size < 1 or (bias is not None and bias.shape != shape[:1]):
         raise ValueError(
@@ -143,7 +140,7 @@ def _times_floats(
         )
     sizes = (shape[1] * 8 // bits, shape[0])
     options = {"shape": sizes, "bits": bits, "block_size": block_size}
-    return block_layer(a, stored, bias, form="float", sizes=sizes, options=options)
+    return matmul_in_blocks(a, stored, bias, form="float", sizes=sizes, options=options)
 
 
 def _in_whole_bytes(codes: Array) -> Array:

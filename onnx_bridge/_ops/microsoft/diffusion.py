@@ -1,11 +1,10 @@
 """The layers that ONNX Runtime's optimiser writes into diffusion models, which it runs on a GPU only."""
 
 import jaxops
+from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Attribute, Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._ops.microsoft.channels_last import CONV_ATTRIBUTES, only_attributes, spatial
-from onnx_bridge._tracing import layouts
-from onnx_bridge._tracing.values import Operand
 
 
 @rewrite("com.microsoft::NhwcConv")
@@ -49,10 +48,10 @@ def skip_group_norm(
     return group_norm(b, total, gamma, beta, groups=groups, activation=activation, epsilon=epsilon, **layout), total
 
 
-@op("jaxops::AsImage", layout=layouts.transparent)
-def as_image(x: Operand) -> Operand:
+@op("jaxops::AsImage")
+def as_image(x: Tensor) -> Tensor:
     """[batch, channels] as [batch, 1, 1, channels]. An image stays as it is."""
-    return jaxops.expand_dims(layouts.settled(x), (1, 2)) if x.ndim == 2 else x
+    return jaxops.expand_dims(x, (1, 2)) if x.ndim == 2 else x
 
 
 @rewrite("com.microsoft::BiasAdd")

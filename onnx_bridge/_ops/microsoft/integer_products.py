@@ -3,21 +3,13 @@
 from jax import Array
 
 import jaxops
-from jaxops.extend import elementwise
 from onnx_bridge._graph.inputs import Frozen
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
-from onnx_bridge._ops import _steps
-from onnx_bridge._tracing import layouts
+from onnx_bridge._ops._elementwise import ELEMENTWISE
 
 
-@op(
-    "jaxops::Rescale",
-    padding=elementwise,
-    layout=layouts.elementwise,
-    step=_steps.rescale,
-    differentiable=False,
-)
+@op("jaxops::Rescale", differentiable=False, **ELEMENTWISE)
 def rescale(
     sums: Array,
     a_scale: Frozen[Array],

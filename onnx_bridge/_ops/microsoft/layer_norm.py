@@ -13,8 +13,6 @@ from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, require_inputs, rewrite
 from onnx_bridge._ops.attention.heads import require_rank
 from onnx_bridge._ops.attention.rotary import counting_from, look_up
-from onnx_bridge._ops.normalization import layer_normalization
-from onnx_bridge._tracing.pending import computed
 
 
 def _sum(*terms: Tensor | None) -> Tensor:
@@ -78,6 +76,6 @@ def embed_layer_normalization(
         if segment_ids is None or segment_embedding is None
         else look_up(segment_embedding, segment_ids, "segment_embedding"),
     )
-    y = computed(layer_normalization(total, gamma, beta, epsilon=epsilon, output_count=1))
+    y = jaxops.layer_norm(total, gamma, beta, epsilon=epsilon)
     counts = 0 * jaxops.arange_like(input_ids) if mask is None else jaxops.reduce_sum(mask == 1, 1, dtype=np.int32)
     return y.astype(word_embedding.dtype), counts, total.astype(word_embedding.dtype)

@@ -18,14 +18,12 @@ from onnx_bridge._graph.nodes import Attribute, Builder
 from onnx_bridge._graph.registry import Attributes, find_operator, op, require_inputs, rewrite
 from onnx_bridge._ops._elementwise import ELEMENTWISE
 from onnx_bridge._ops.microsoft.channels_last import CONV_ATTRIBUTES, only_attributes, spatial
-from onnx_bridge._tracing import layouts
-from onnx_bridge._tracing.values import Operand
 
 _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
-@op("jaxops::ZeroOfType", layout=layouts.transparent, differentiable=False)
-def zero_of_type(x: Operand) -> Operand:
+@op("jaxops::ZeroOfType", differentiable=False)
+def zero_of_type(x: Tensor) -> Tensor:
     return jnp.zeros((), x.dtype)
 
 

@@ -1,4 +1,4 @@
-// What a kernel does to its results on their way to memory. ../../epilogue.py defines the steps.
+// What a kernel does to its results on their way to memory. jaxops/_primitives/epilogue.py defines the steps.
 #pragma once
 
 #include "call.h"
@@ -105,24 +105,24 @@ class Epilogue {
   void finish(const Sums& sums) const;
 
  private:
-  enum class Kind {
-    kAdd,
-    kSubtract,
-    kMultiply,
-    kDivide,
-    kAddCodes,
-    kClamp,
-    kLeaky,
-    kGate,
-    kSigmoid,
-    kSwish,
-    kTanh,
-    kGelu,
-    kGeluTanh,
-    kElu,
-    kMish,
-    kQuantize,
-    kLookUp
+  enum class Kind {  // as ../call.py numbers them
+    kAdd = 0,
+    kSubtract = 1,
+    kMultiply = 2,
+    kDivide = 3,
+    kAddCodes = 4,
+    kClamp = 5,
+    kLeaky = 6,
+    kGate = 7,
+    kSigmoid = 8,
+    kSwish = 9,
+    kTanh = 10,
+    kGelu = 11,
+    kGeluTanh = 12,
+    kElu = 13,
+    kMish = 14,
+    kQuantize = 15,
+    kLookUp = 16,
   };
   enum class Spread { kNumber, kColumns, kTensor };
 

@@ -6,8 +6,8 @@ from jax import Array, lax
 
 from jaxops._core.jit import operator
 from jaxops._core.settings import current_platform
-from jaxops._kernels.problems import DeadRows
-from jaxops._kernels.xla.attention.scores import masked
+from jaxops._primitives.attention import DeadRows
+from jaxops._primitives.scores import masked
 
 _CUDNN_FLOOR = -(2.0**15)  # a bias that masks, yet stays finite in float16
 

@@ -7,12 +7,12 @@ from jax import Array
 
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
-from jaxops._kernels.epilogue import Epilogue, finish
+from jaxops._core.true_sizes import cleared
 from jaxops._kernels.interface import Kernel, always, best, never
-from jaxops._kernels.precision import as_multiplied
 from jaxops._kernels.problems import Conv
 from jaxops._kernels.xla.conv import dilated, direct, direct_nchw, matmul, shifted, subpixel
-from jaxops._kernels.xla.sizes import cleared
+from jaxops._primitives.epilogue import Epilogue, finish
+from jaxops._primitives.precision import as_multiplied
 
 
 def _kernel(name: str, module: ModuleType, pays: Callable[[Conv], bool]) -> Kernel[Conv]:
@@ -58,9 +58,3 @@ TRANSPOSED_KERNELS = (
     _kernel("direct", dilated, always),
     Kernel("subpixel", _apply_subpixel, _prepare_subpixel, subpixel.fits, _on_cpu),
 )
-
-
-def define(x: Array, weights: Array, epilogue: Epilogue, sizes: Array | None, problem: Conv) -> Array:
-    """The convolution by weights as they are stored."""
-    kernel = best(TRANSPOSED_KERNELS if problem.transposed else KERNELS, problem)
-    return kernel.apply(x, kernel.prepare(weights, problem=problem), epilogue, sizes, problem)

@@ -32,7 +32,5 @@ def apply(x: Array, weights: Array, problem: Conv) -> Array:
     if _suits_cudnn(problem.groups):
         weights = lax.rev(weights, range(1, weights.ndim - 1)).swapaxes(0, -1)
     window = problem.window
-    axes = zip(window.pads, window.spans, strict=True)
-    pads = tuple((span - 1 - before, span - 1 - after) for (before, after), span in axes)
-    dense = dataclasses.replace(window, strides=(1,) * len(pads), pads=pads)
+    dense = dataclasses.replace(window, strides=(1,) * len(window.pads), pads=window.opposite_pads)
     return direct.convolve(x, weights, dense, problem.groups, direct.channels_last_numbers(x.ndim), window.strides)

@@ -7,8 +7,8 @@ from jax import Array, lax
 from jaxops._core.padding import Plain
 from jaxops._core.settings import current_platform
 from jaxops._core.windows import Window
-from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import Conv
+from jaxops._primitives.precision import contraction_operands
 
 
 def fits(problem: Conv) -> bool:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.padding import Plain
-from jaxops._kernels.precision import contraction_operands
 from jaxops._kernels.problems import MOST_TAPS, Conv
+from jaxops._primitives.precision import contraction_operands
 
 
 def fits(problem: Conv) -> bool:

@@ -1,15 +1,16 @@
 """The steps that the kernels of attention share."""
 
 import functools
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.operation import is_static
 from jaxops._core.settings import current_platform
-from jaxops._kernels.cpu.call import is_static
-from jaxops._kernels.precision import accumulator, contraction_operands
-from jaxops._kernels.problems import Reach
+from jaxops._primitives.precision import accumulator, contraction_operands
 
+Reach: TypeAlias = tuple[int | None, int | None]  # how far a query sees to the left and to the right
 _FEW_HEADS = 8  # for each key, which each of them reads again
 
 

@@ -1,36 +1,13 @@
-"""The weights of recurrent layers, and the LSTM that computes with codes."""
+"""The LSTM that computes with codes."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxops._core import control
 from jaxops._core.padded import Tensor
-from jaxops._core.padding import Plain, fill, on_device, padded, raw
-from jaxops._core.weights import prepared
-from jaxops._kernels.cpu import recurrent as native
+from jaxops._core.padding import fill, on_device, padded, raw
 from jaxops._ops.quantization.linear import dequantize, dynamic_quantize
 from jaxops._ops.recurrent import lstm, over_time
-
-
-def prepare_recurrent(x: Tensor, weights: Plain, recurrent: Plain, *, is_usual: bool) -> list[tuple[object, object]]:
-    """For each direction, the two matrices of `rnn`, `gru` or `lstm`, from arrays of [directions, gates, inputs].
-
-    `is_usual` says that the CPU has a kernel for the whole cell, whose constant weights can then be packed once.
-    """
-    is_constant = all(isinstance(each, np.ndarray) and each.dtype == x.dtype for each in (weights, recurrent))
-    if is_constant and is_usual and native.suits(x.dtype, *raw(x).shape, recurrent.shape[-1]):
-        packed = prepared(_packed, weights, is_recurrent=False), prepared(_packed, recurrent, is_recurrent=True)
-        return list(zip(*packed, strict=True))
-    return list(zip(prepared(_transposed, weights), prepared(_transposed, recurrent), strict=True))
-
-
-def _transposed(weights: Plain) -> list[Plain]:
-    return [weights[at].T for at in range(weights.shape[0])]
-
-
-def _packed(weights: np.ndarray, *, is_recurrent: bool) -> list[native.Packed]:
-    return [native.pack(each.T, is_recurrent=is_recurrent) for each in weights]
 
 
 def rounding_lstm(x: Tensor, *weights: Array, lengths: Tensor | None, **options: object) -> tuple[Tensor, ...]:

@@ -8,24 +8,12 @@ import pytest
 
 import jaxops
 import onnx_bridge
-from jaxops._kernels.cpu import library
-from tests.harness import assert_same, onnxruntime_outputs, parse, run_padded, with_weights
+from jaxops._kernels.cpu import library, panels
+from tests.harness import assert_same, explained, onnxruntime_outputs, parse, run_padded, with_weights
 from tests.kernels.cases import codes, floats, needs_kernels
+from tests.lower.decisions import decisions_of, kernels_of, names
 
 pytestmark = [needs_kernels, pytest.mark.unoptimised]
-
-
-def kernels_of(model, feed, **options):
-    """Runs the model, and lists the kernels that it calls, with "XLA" for each loop that is left to XLA."""
-    stages, real = [], jax.stages.Lowered.compile
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            jax.stages.Lowered, "compile", lambda *xs, **options: stages.append(real(*xs, **options)) or stages[-1]
-        )
-        outputs = onnx_bridge.InferenceSession(model, device="cpu", **options).run(None, feed)
-    entry = stages[-1].as_text().partition("\nENTRY")[2]
-    found = re.findall(r'kernel = "(\w+)"|\] ?(?:\{[\d,]*\})? (?:fusion|dot|convolution)\(', entry)
-    return outputs, [name or "XLA" for name in found]
 
 
 ACTIVATIONS = {
@@ -49,8 +37,66 @@ def test_a_dense_layer_takes_its_bias_and_activation(rng, name):
     )
     model, feed = with_weights(model, w=floats(rng, 40, 40) / 3, bias=floats(rng, 40)), {"x": floats(rng, 2, 11, 40)}
     outputs, kernels = kernels_of(model, feed)
-    assert kernels == ["convolve"]
+    assert kernels == ["matmul"]
     assert_same([outputs, run_padded(model, feed, ["n"])], [onnxruntime_outputs(model, feed)] * 2)
+
+
+@pytest.mark.parametrize("sums", ["h = Add(m, bias)  s = Add(h, x)", "s = Sum(m, bias, x)", "s = Sum(bias, m, x)"])
+def test_sum_fuses_as_add_does(rng, sums):
+    model = parse(f"g (float[5, 40] x) => (y) {{ m = MatMul(x, w)  {sums}  y = Relu(s) }}")
+    model, feed = with_weights(model, w=floats(rng, 40, 40), bias=floats(rng, 40)), {"x": floats(rng, 5, 40)}
+    outputs, decisions = decisions_of(model, feed)
+    assert [each[:3] for each in decisions] == [("matmul", "native", ("add", "add", "clamp"))]
+    assert_same(outputs, onnxruntime_outputs(model, feed))
+
+
+@pytest.mark.parametrize(
+    ("results", "node", "reason"),
+    [
+        ("y", "Div(x, h)", "it divides by the result"),
+        ("y", "Mul(h, column)", "its operand of shape [5, 1] is neither a number, a row nor a whole result"),
+        ("y, h", "Add(h, x)", "the result before it is an output too"),
+    ],
+)
+def test_a_refused_fusion_is_listed_with_its_reason(rng, results, node, reason):
+    model = parse(f"""g (float[5, 40] x, float[5, 1] column) => ({results}) {{
+        [layer] m = MatMul(x, w)  [squash] h = Sigmoid(m)  [last] y = {node} }}""")
+    model, feed = with_weights(model, w=floats(rng, 40, 40) / 6), {"x": floats(rng, 5, 40), "column": floats(rng, 5, 1)}
+    outputs, (layer, rest) = decisions_of(model, feed)
+    assert (layer.steps, layer.nodes, rest.kind, rest.nodes) == (("sigmoid",), ("layer", "squash"), "xla", ("last",))
+    assert layer.refusal == f"{node[:3].lower()} of last, because {reason}"
+    assert_same(outputs, onnxruntime_outputs(model, feed))
+
+
+def test_a_jax_function_lists_its_epilogue_and_refusal_too(rng):
+    x, w = floats(rng, 5, 40), floats(rng, 40, 40) / 6
+    function = jaxops.jit(lambda x, w: x / jax.nn.sigmoid(x @ w))
+    assert_same(function(x, w), x * (1 + np.exp(-x @ w)))
+    layer, rest = explained(function)
+    assert (*names([layer, rest]), layer.steps) == ("matmul", "xla", ("sigmoid",))
+    assert layer.refusal == "div, because it divides by the result"
+
+
+LOOPS = {
+    "Loop": """y = Loop(three, , x) <body = step (int64 i, bool on, float[5, 40] h) => (bool still, float[5, 40] out) {
+        still = Identity(on)  m = MatMul(h, w)  out = Tanh(m) }>""",
+    "Scan": """y = Scan(x, rows) <num_scan_inputs = 1, body = step (float[5, 40] h, float[40] row) => (float[5, 40] out) {
+        m = MatMul(h, w)  s = Add(m, row)  out = Tanh(s) }>""",
+}
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("Loop", ("tanh",)), ("Scan", ("add", "tanh"))])
+def test_a_body_has_its_weights_packed_once_and_its_activation_fused(rng, monkeypatch, kind, steps):
+    packed, pack = [], panels.pack
+    monkeypatch.setattr(panels, "pack", lambda matrices, *rest: packed.append(type(matrices)) or pack(matrices, *rest))
+    model = parse(f"g (float[5, 40] x, float[3, 40] rows, int64 three) => (y) {{ {LOOPS[kind]} }}")
+    model = with_weights(model, w=floats(rng, 40, 40) / 6)
+    feed = {"x": floats(rng, 5, 40), "rows": floats(rng, 3, 40), "three": np.array(3)}
+    outputs, decisions = decisions_of(model, feed)
+    assert [each[:3] for each in decisions if each.depth and each.kernel] == [("matmul", "native", steps)]
+    assert {step for each in decisions if each.kind == "xla" for step in each.steps} <= {"dynamic_slice"}
+    assert packed == [np.ndarray]  # on the host, and so not in each step
+    assert_same(outputs, onnxruntime_outputs(model, feed))
 
 
 def test_a_product_reads_a_transposed_parameter_where_it_lies(rng):
@@ -70,7 +116,7 @@ def test_a_result_that_is_read_twice_is_stored_as_it_is(rng):
     assert_same(kernels_of(model, feed)[0], onnxruntime_outputs(model, feed))
 
 
-@pytest.mark.parametrize(("taps", "left_over"), [(5, []), (1, ["elementwise"])])
+@pytest.mark.parametrize(("taps", "left_over"), [(5, []), (1, ["steps"])])
 def test_layers_along_a_line_apply_the_leaky_relu_before_them(rng, taps, left_over):
     model = parse(f"""g (float[1, 16, n] x) => (y) {{
         h = Conv(x, first)  a = LeakyRelu <alpha = 0.1> (h)
@@ -81,7 +127,7 @@ def test_layers_along_a_line_apply_the_leaky_relu_before_them(rng, taps, left_ov
     model = with_weights(model, **{name: floats(rng, 32, *shape) / 10 for name, shape in shapes.items()})
     feed = {"x": floats(rng, 1, 16, 4100)}
     outputs, kernels = kernels_of(model, feed)
-    assert [name for name in kernels if name == "elementwise"] == left_over
+    assert [name for name in kernels if name == "steps"] == left_over
     assert_same([outputs, run_padded(model, feed, ["n"])], [onnxruntime_outputs(model, feed)] * 2)
 
 
@@ -97,7 +143,7 @@ def test_a_depthwise_layer_runs_inside_the_pointwise_one(rng):
     model = with_weights(model, taps=floats(rng, 32, 1, 3, 3), bias=floats(rng, 32), mix=floats(rng, 32, 32, 1, 1))
     feed = {"x": floats(rng, 1, 67, 70, 32)}
     outputs, kernels = kernels_of(model, feed)
-    assert kernels == ["convolve"]
+    assert kernels == ["conv (native, after depthwise, add, clamp)"]
     expected = onnxruntime_outputs(model, feed)
     assert_same([outputs, run_padded(model, feed, ["height", "width"])], [expected] * 2, atol=1e-4)
 
@@ -121,9 +167,10 @@ def test_a_qdq_network_stays_in_codes(rng):
     weights = {"w1": codes(rng, np.int8, 16, 16, 3, 3), "w2": codes(rng, np.int8, 16, 16, 1, 1)}
     model, feed = with_weights(model, **weights, step=np.float32(2**-10)), {"x": codes(rng, np.uint8, 1, 34, 36, 16)}
     expected = onnxruntime_outputs(model, feed)  # powers of two keep its floats exact
+    first = "quantized_conv" if library.current().has_vnni else "quantized_conv (winograd2)"
     for precision in ("float32", "float16"):
         outputs, kernels = kernels_of(model, feed, precision=precision)
-        assert kernels == ["convolve" if library.current().has_vnni else "winograd", "convolve", "depthwise"]
+        assert kernels == [first, "quantized_conv", "pool (maximum)"]
         assert_same(outputs, expected)
     assert_same(run_padded(model, feed, ["height", "width"]), expected)
 
@@ -133,7 +180,7 @@ def test_a_nan_spreads_as_far_in_any_bucket(rng):
     model = parse("g (float[1, 16, height, width] x) => (y) { y = Conv <pads = [1, 1, 1, 1]> (x, w) }")
     model, feed = with_weights(model, w=floats(rng, 16, 16, 3, 3)), {"x": floats(rng, 1, 16, 6, 6)}
     feed["x"][0, 2, 3, 4], feed["x"][0, 0, 0, 0] = np.nan, np.inf
-    for capacity, kernel in ((6, "convolve"), (32, "winograd")):
+    for capacity, kernel in ((6, "conv"), (32, "conv (winograd)")):
         outputs, kernels = kernels_of(model, feed, buckets={"height": [capacity], "width": [capacity]})
         assert kernel in kernels
         assert_same(outputs, onnxruntime_outputs(model, feed), atol=1e-4)
@@ -160,7 +207,7 @@ def test_a_vocoder_block_runs_in_kernels_alone(rng):
     feed = {"x": floats(rng, 1, 4101, 32)}
     expected = onnxruntime_outputs(model, feed)
     outputs, kernels = kernels_of(model, feed)
-    assert [name for name in kernels if name != "XLA"] == ["winograd_line", "winograd_line"]
+    assert [name for name in kernels if name != "xla"] == ["conv (winograd)", "conv (winograd, after leaky)"]
     for each in (outputs, run_padded(model, feed, ["n"])):
         assert_same(each, expected, atol=2e-5)
 
@@ -182,5 +229,5 @@ def test_a_lone_depthwise_layer_leaves_the_channels_first(rng):
     model = parse('g (float[2, 3, 70, 50] x) => (y) { y = Conv <group = 3, auto_pad = "SAME_LOWER"> (x, w, bias) }')
     model, feed = with_weights(model, w=floats(rng, 3, 1, 4, 5), bias=floats(rng, 3)), {"x": floats(rng, 2, 3, 70, 50)}
     outputs, kernels = kernels_of(model, feed)
-    assert kernels == ["convolve_planes"]
+    assert kernels == ["conv (planes)"]
     assert_same(outputs, onnxruntime_outputs(model, feed), atol=1e-5)

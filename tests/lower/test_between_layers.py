@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import assert_same, onnxruntime_outputs, parse, run, run_padded, with_weights
 from tests.kernels.cases import codes, floats, needs_kernels
-from tests.kernels.test_fusion import kernels_of
+from tests.lower.decisions import decisions_of, kernels_of, names
 
 pytestmark = [needs_kernels, pytest.mark.unoptimised]
 
@@ -17,10 +17,14 @@ def image_model(body, element="float", constants="", **weights):
     return with_weights(model, **weights)
 
 
-def checked_kernels(model, feed, vary=("height", "width"), atol=2e-5):
-    expected, (outputs, kernels) = onnxruntime_outputs(model, feed), kernels_of(model, feed)
+def checked_decisions(model, feed, vary=("height", "width"), atol=2e-5):
+    expected, (outputs, decisions) = onnxruntime_outputs(model, feed), decisions_of(model, feed)
     assert_same([outputs, run_padded(model, feed, vary)], [expected] * 2, atol=atol)
-    return kernels
+    return decisions
+
+
+def checked_kernels(*arguments):
+    return names(checked_decisions(*arguments))
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -31,7 +35,8 @@ def test_squeeze_and_excitation(rng, batch):
         w=floats(rng, 32, 32, 1, 1) / 6,
     )
     kernels = checked_kernels(model, {"x": floats(rng, batch, 23, 25, 32)}, ["batch", "height", "width"])
-    assert kernels == ["convolve", "sum_places", "XLA", "convolve", "elementwise", "convolve"]
+    division = ["xla"] * (batch > 1)  # arithmetic on as few numbers as one sample's means is not listed
+    assert kernels == ["conv", "sum", *division, "conv", "steps", "conv"]
 
 
 def test_a_normalisation_before_a_layer(rng):
@@ -44,7 +49,7 @@ def test_a_normalisation_before_a_layer(rng):
         slope=floats(rng, 32, 1, 1),
     )
     kernels = checked_kernels(model, {"x": floats(rng, 1, 23, 25, 32)})
-    assert kernels == ["convolve", "elementwise", "convolve"]
+    assert kernels == ["conv", "steps", "conv"]
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -53,7 +58,7 @@ def test_a_product_takes_the_nodes_after_a_reshape(rng, batch):
         flat = Reshape(x, rows)  m = Gemm(flat, w, bias)  shape = Shape(x)  back = Reshape(m, shape)
         g = Gelu(back)  y = Add(g, x) }""")
     model = with_weights(model, w=floats(rng, 40, 40) / 6, bias=floats(rng, 40))
-    assert checked_kernels(model, {"x": floats(rng, batch, 11, 40)}, ["n"])[-1] == "convolve"
+    assert checked_kernels(model, {"x": floats(rng, batch, 11, 40)}, ["n"])[-1] == "matmul"
 
 
 def test_shuffled_channels_stay_last(rng):
@@ -65,7 +70,7 @@ def test_shuffled_channels_stay_last(rng):
         w=floats(rng, 32, 32, 1, 1) / 6,
     )
     kernels = checked_kernels(model, {"x": floats(rng, 2, 23, 25, 32)}, ["batch", "height", "width"])
-    assert kernels == ["convolve", "XLA", "convolve"]
+    assert kernels == ["conv", "xla", "conv"]  # the shuffle itself
 
 
 @pytest.mark.parametrize(
@@ -78,7 +83,7 @@ def test_a_layer_adds_the_zeros_of_a_pad_before_it(rng, amounts, is_absorbed):
         constants=f"<int64[8] amounts = {{{amounts}}}>",
         w=floats(rng, 8, 32, 3, 3) / 17,
     )
-    assert (checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)}) == ["convolve"]) == is_absorbed
+    assert (checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)}) == ["conv"]) == is_absorbed
 
 
 def test_a_pad_whose_amounts_come_from_the_shape(rng):
@@ -88,7 +93,7 @@ def test_a_pad_whose_amounts_come_from_the_shape(rng):
         constants="<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[6] zeros = {0, 0, 0, 0, 0, 0}>",
         w=floats(rng, 8, 32, 3, 3) / 17,
     )
-    assert checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)}) == ["convolve"]
+    assert checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)}) == ["conv"]
 
 
 def test_an_infinite_weight_in_the_pads_is_not_skipped(rng):
@@ -118,9 +123,9 @@ def test_a_quantised_detector_stays_in_codes(rng, element, zero):
         w=codes(rng, np.int8, 32, 32, 1, 1),
         step=np.float32(2**-10),
     )
-    kernels = checked_kernels(model, {"x": codes(rng, element, 1, 47, 50, 32)}, atol=0)
-    assert [name for name in kernels if name != "XLA"] == ["convolve", "concatenate"]
-    assert kernels.count("XLA") == 2  # the halves
+    decisions = checked_decisions(model, {"x": codes(rng, element, 1, 47, 50, 32)}, atol=0)
+    assert names(decisions) == ["quantized_conv", "xla", "concatenate"]
+    assert decisions[1].steps == ("split",)  # the halves
 
 
 def test_codes_between_layers_are_converted_by_a_kernel(rng):
@@ -130,13 +135,13 @@ def test_codes_between_layers_are_converted_by_a_kernel(rng):
         "<float scale = {0.0625}, uint8 zero = {128}>",
         each=floats(rng, 32, 1, 1),
     )
-    assert checked_kernels(model, {"x": codes(rng, np.uint8, 1, 23, 25, 32)}) == ["elementwise"]
+    assert checked_kernels(model, {"x": codes(rng, np.uint8, 1, 23, 25, 32)}) == ["steps"]
 
 
 def test_a_volume_is_convolved_by_a_kernel(rng):
     model = parse("g (float[1, 8, d, h, 9] x) => (y) { c = Conv <pads = [1, 1, 1, 1, 1, 1]> (x, w)  y = Relu(c) }")
     model = with_weights(model, w=floats(rng, 16, 8, 3, 3, 3) / 15)
-    assert "winograd" in checked_kernels(model, {"x": floats(rng, 1, 8, 5, 10, 9)}, ["d", "h"])
+    assert "conv (slices)" in checked_kernels(model, {"x": floats(rng, 1, 8, 5, 10, 9)}, ["d", "h"])
 
 
 @pytest.mark.parametrize("last", ["out = Identity(r)", "least = ReduceMin(r)  out = Sub(r, least)"])
@@ -149,7 +154,7 @@ def test_a_half_precision_network_is_converted_only_at_its_ends(rng, last):
     wide = image_model(body, **{name: each.astype(np.float32) for name, each in weights.items()})
     (expected,) = onnxruntime_outputs(wide, {"x": feed["x"].astype(np.float32)})
     (y,), kernels = kernels_of(model, feed)
-    assert kernels[kernels.index("convolve") :][:3] == ["convolve", "depthwise", "convolve"]
+    assert kernels[kernels.index("conv") :][:3] == ["conv", "pool (maximum)", "conv"]
     assert_same([y, *run_padded(model, feed, ["height"])], [expected.astype(np.float16)] * 2, atol=2e-3)
     assert "Sub" not in last or y.min() == 0
 
@@ -176,7 +181,7 @@ def test_a_group_normalisation_as_pytorch_exports_it(rng, inner, outer, is_by_gr
         each=floats(rng, 32, 1, 1),
     )
     kernels = checked_kernels(model, {"x": floats(rng, 2, 9, 12, 32)})
-    assert (kernels == ["convolve", "normalize_groups"]) == is_by_groups
+    assert (kernels == ["conv", "normalize_groups"]) == is_by_groups
 
 
 @pytest.mark.parametrize(
@@ -193,7 +198,7 @@ def test_the_channels_stay_last_while_other_axes_come_and_go(rng, body):
         constants="<int64[1] two = {2}, int64[1] minus_one = {-1}, int64[1] minus_two = {-2}>",
         w=floats(rng, 32, 32, 1, 1) / 6,
     )
-    assert "transpose_matrices" not in checked_kernels(model, {"x": floats(rng, 2, 5, 300, 32)})
+    assert "transpose" not in checked_kernels(model, {"x": floats(rng, 2, 5, 300, 32)})
 
 
 def test_a_border_of_zeros_is_added_to_codes(rng):
@@ -202,13 +207,13 @@ def test_a_border_of_zeros_is_added_to_codes(rng):
         "uint8",
         "<float scale = {0.0625}, uint8 zero = {100}, int64[8] amounts = {0, 0, 0, 1, 0, 0, 2, 1}>",
     )
-    assert checked_kernels(model, {"x": codes(rng, np.uint8, 1, 23, 25, 32)}) == ["XLA"]
+    (decision,) = checked_decisions(model, {"x": codes(rng, np.uint8, 1, 23, 25, 32)})
+    assert (decision.kind, decision.steps) == ("xla", ("pad",))
 
 
 def test_a_mean_over_whole_windows_is_one_kernel(rng):
     model = image_model("out = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1> (image)")
-    *before, last = checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)})
-    assert last == "depthwise" and before in ([], ["XLA"])  # newer JAX fills the weights of one in a loop
+    assert checked_kernels(model, {"x": floats(rng, 1, 9, 12, 32)}) == ["pool (sum)"]
 
 
 @pytest.mark.parametrize("kind", ["Sigmoid", "Swish", "Elu", "Mish"])
@@ -222,5 +227,5 @@ def test_an_activation_keeps_its_digits_over_the_whole_range(kind):
         h = np.broadcast_to(x[..., :1], y.shape).astype(np.float64)
         gates = {"Sigmoid": 1 / (1 + np.exp(-h)), "Mish": h * np.tanh(np.logaddexp(0, h))}
         expected = (gates | {"Swish": h * gates["Sigmoid"], "Elu": np.where(h > 0, h, np.expm1(h))})[kind]
-    assert kernels[-1] == "convolve"
+    assert kernels[-1] == "matmul"
     np.testing.assert_allclose(y, expected, rtol=1e-6, atol=1e-36)

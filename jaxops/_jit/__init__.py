@@ -1,0 +1,1 @@
+"""`jaxops.jit`: any JAX function, through the lowering pass."""

@@ -1,0 +1,1 @@
+"""The one pass from a jaxpr to a faster one. `program._lowered` lists its steps."""
