@@ -23,7 +23,7 @@ import numpy as np
 
 import onnx_bridge
 from benchmarks import catalogue
-from jaxops.extend import core_count
+from jaxops.extend import cpu
 
 REPOSITORY, GGUF_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct", "bartowski/SmolLM2-135M-Instruct-GGUF"
 PRECISIONS = {"float32": ("fp32", "*f16.gguf"), "int4": ("int4", "*Q4_0.gguf")}  # the builder's, and llama.cpp's
@@ -81,7 +81,7 @@ def genai(folder: Path) -> Runtime:
 def llama_cpp(precision: str, gguf: Path | None) -> Runtime:
     from llama_cpp import Llama
 
-    options = {"n_threads": core_count(), "n_threads_batch": core_count(), "n_ctx": 2048, "verbose": False}
+    options = {"n_threads": cpu.cores, "n_threads_batch": cpu.cores, "n_ctx": 2048, "verbose": False}
     model = (
         Llama(str(gguf), **options)
         if gguf
@@ -102,8 +102,8 @@ def timed(runtime: Runtime, prompt: list[int]) -> tuple[float, float, list[int]]
 
 def bandwidth(size: int) -> float:
     """The bytes per second at which all cores read an array of this size, again and again."""
-    parts, times = [np.ones(size // 4 // core_count(), np.int32) for _ in range(core_count())], []
-    with ThreadPoolExecutor(core_count()) as pool:
+    parts, times = [np.ones(size // 4 // cpu.cores, np.int32) for _ in range(cpu.cores)], []
+    with ThreadPoolExecutor(cpu.cores) as pool:
         for _ in range(15):
             started = time.perf_counter()
             list(pool.map(np.max, parts))

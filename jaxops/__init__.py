@@ -13,7 +13,7 @@ from jaxops._ops.batch_norm import batch_norm
 from jaxops._ops.blocks import depth_to_space, space_to_depth
 from jaxops._ops.borders import center_crop_or_pad, pad, pad_like
 from jaxops._ops.cache import cache_append, cached_attention
-from jaxops._ops.casting import cast
+from jaxops._ops.casting import bitcast, cast, round_to
 from jaxops._ops.contraction import matmul
 from jaxops._ops.conv import conv, conv_transpose, quantized_conv
 from jaxops._ops.cumulative import cumlogsumexp, cumprod, cumsum
@@ -30,11 +30,12 @@ from jaxops._ops.dynamic import (
     top_k,
     unique,
 )
+from jaxops._ops.dynamic.selection import unravel_index
 from jaxops._ops.einsum import einsum
-from jaxops._ops.experts import choose_experts, grouped_matmul, mixture_of_experts
+from jaxops._ops.experts import choose_experts, grouped_matmul, mixture_of_experts, prepare_experts
 from jaxops._ops.fold import col2im
 from jaxops._ops.forest import Forest, Tree, tree_ensemble
-from jaxops._ops.fourier import dft, stft
+from jaxops._ops.fourier import dft, frame, stft
 from jaxops._ops.gather import gather, gather_elements, gather_nd, look_up, reverse_sequence
 from jaxops._ops.grid_sample import affine_grid, grid_sample
 from jaxops._ops.linear_algebra import det, inv
@@ -48,7 +49,7 @@ from jaxops._ops.predicates import isfinite, isinf, isnan, where
 from jaxops._ops.quantization import dequantize, dynamic_quantize, quantize, quantized_matmul
 from jaxops._ops.quantization.linear import rescale
 from jaxops._ops.quantization.packing import pack_codes, unpack_codes
-from jaxops._ops.quantization.weights import block_matmul
+from jaxops._ops.quantization.weights import block_matmul, gather_dequantized
 from jaxops._ops.random import categorical, random_like
 from jaxops._ops.rearranging import concatenate, expand, expand_dims, reshape, stack, tile, transpose
 from jaxops._ops.recurrent import gru, lstm, rnn
@@ -67,10 +68,11 @@ from jaxops._ops.regions import crop_and_resize, roi_align, roi_pool
 from jaxops._ops.rescaling import local_response_norm, lp_normalize, mean_variance_norm
 from jaxops._ops.resize import resize
 from jaxops._ops.rotary import rotary_embedding, rotate_halves
+from jaxops._ops.rounding_lstm import rounding_lstm
 from jaxops._ops.scatter import scatter_elements, scatter_nd, scatter_steps
 from jaxops._ops.slicing import center_crop, crop, slice_like, split, strided_slice, take_last
 from jaxops._ops.softmax import hardmax, log_softmax, softmax
-from jaxops._ops.spectral_weights import cosine_window, mel_filters
+from jaxops._ops.spectral_weights import cosine_window, frequency_bins, mel_filters
 from jaxops._ops.svm import svm_decisions, svm_kernel, svm_probabilities
 
 __version__ = "0.1.0"
@@ -93,6 +95,7 @@ __all__ = [
     "attention_scores",
     "average_pool",
     "batch_norm",
+    "bitcast",
     "block_matmul",
     "bucketed",
     "cache_append",
@@ -128,7 +131,10 @@ __all__ = [
     "euclidean_norm",
     "expand",
     "expand_dims",
+    "frame",
+    "frequency_bins",
     "gather",
+    "gather_dequantized",
     "gather_elements",
     "gather_nd",
     "grid_sample",
@@ -166,6 +172,7 @@ __all__ = [
     "pack_codes",
     "pad",
     "pad_like",
+    "prepare_experts",
     "quantize",
     "quantized_conv",
     "quantized_matmul",
@@ -185,6 +192,8 @@ __all__ = [
     "roi_pool",
     "rotary_embedding",
     "rotate_halves",
+    "round_to",
+    "rounding_lstm",
     "scatter_elements",
     "scatter_nd",
     "scatter_steps",
@@ -208,6 +217,7 @@ __all__ = [
     "triu",
     "unique",
     "unpack_codes",
+    "unravel_index",
     "use_instructions",
     "use_platform",
     "use_precision",

@@ -43,7 +43,10 @@ def elementwise(
     function: Callable[..., tuple[Array, ...]], /, *inputs: TensorLike | None, **options: object
 ) -> tuple[Tensor, ...]: ...
 def elementwise(function: Callable[..., object], /, *inputs: TensorLike | None, **options: object) -> object:
-    """Each result element depends on the broadcast inputs at its own position, so sizes carry along."""
+    """Each result element depends on the broadcast inputs at its own position, so sizes carry along.
+
+    It is `jaxops.elementwise` for a function that is trusted to mix no elements.
+    """
     aligned, sizes = align(*(as_tensor(x) for x in inputs if x is not None))
     remaining = iter(aligned)
     results = function(*(None if x is None else raw(next(remaining)) for x in inputs), **options)

@@ -17,6 +17,7 @@ _platform = jax.make_user_context(default_value=None)
 chosen_instructions = jax.make_user_context(default_value=None)
 thread_limit = jax.make_user_context(default_value=0)  # 0 for none
 active_schedule = jax.make_user_context(default_value=None)
+will_be_lowered = jax.make_user_context(default_value=False)  # whether the pass will see all that is being traced
 
 
 def use_precision(precision: str) -> AbstractContextManager[None]:

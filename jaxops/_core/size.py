@@ -12,7 +12,7 @@ on the device.
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast, overload
 
 import jax
@@ -121,6 +121,10 @@ class Size:
     __le__, __ge__ = _comparison("le"), _comparison("le", swap=True)
 
     __sub__ = cast(_Arithmetic, lambda a, b: a + -int(b) if isinstance(b, (int, np.integer)) else _binary("sub", a, b))
+
+    def roots(self) -> list["Size"]:
+        """The roots that it is computed from, in order."""
+        return [each for each in ancestors([self]) if each.op == "root"]
 
     def __neg__(self) -> "Dim":
         return self * -1
@@ -231,13 +235,6 @@ def hint(size: Number) -> Any:
 def is_one(size: Dim) -> bool:
     """Whether it is 1 in every call. It leaves no guard."""
     return not isinstance(size := resolved(size), Size) and size == 1
-
-
-def agree(first: Sequence[Dim], second: Sequence[Dim]) -> bool:
-    """Whether two shapes are equal. Unlike `equal` it assumes nothing, and sizes that differ now leave no guard."""
-    pairs = list(zip(map(resolved, first), map(resolved, second), strict=False))
-    is_alike = len(first) == len(second) and all(a is b or hint(a) == hint(b) is not None for a, b in pairs)
-    return is_alike and all(equal(a, b) for a, b in pairs)
 
 
 def equal(a: Dim, b: Dim) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from jaxops._core.buckets import SMALLEST, bucket
+from jaxops._core.settings import will_be_lowered
 from jaxops._core.size import Dim, NeedsExact, Size, Tape, compute_on_device, equal
 
 REUSE_RATIO = 1.4  # an executable is reused for sizes down to its capacity divided by this
@@ -40,10 +41,12 @@ class SizeTrace:
         self._jax_trace: object = None  # JAX's trace at the first root
 
     @contextlib.contextmanager
-    def active(self) -> Iterator["SizeTrace"]:
+    def active(self, *, for_lowering: bool = False) -> Iterator["SizeTrace"]:
+        """`for_lowering` says that the caller will hand all that is traced to `lower`."""
         token = _active.set(self)
         try:
-            yield self
+            with will_be_lowered(True) if for_lowering else contextlib.nullcontext():
+                yield self
         finally:
             _active.reset(token)
 

@@ -1,59 +1,13 @@
 """Cutting pieces out of an axis, with bounds that may be run-time sizes."""
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.axes import normalize_axes
 from jaxops._core.padded import Tensor
 from jaxops._core.padding import on_device, padded, raw, refit, replace, reserve
-from jaxops._core.shapes import slice_extent
+from jaxops._core.shapes import clamped_range, slice_extent
 from jaxops._core.size import Dim, Number, Size, resolved
-from jaxops._core.windows import Length
-
-
-def clamped_range(size: int, begin: int, end: int, stride: int) -> range:
-    """The positions that a slice picks on an axis of `size`, with ONNX's clamping.
-
-    It differs from Python's in one case: going backwards, a start before the axis becomes its first element.
-    """
-    if stride == 0:
-        raise ValueError("a slice's step cannot be zero")
-    if stride < 0:
-        begin = max(begin, -size)
-    return range(size)[begin:end:stride]
-
-
-def slice_bounds(
-    ndim: int,
-    begin: Sequence[Length],
-    end: Sequence[Length],
-    strides: Sequence[Length] | None,
-    axes: Sequence[int] | None,
-) -> dict[int, tuple[Length, Length, Length]]:
-    """Begin, end and stride for each sliced axis, with the defaults filled in."""
-    strides = [1] * len(begin) if strides is None else strides
-    axes = range(len(begin)) if axes is None else axes
-    if not len(begin) == len(end) == len(strides) == len(axes):
-        raise ValueError(
-            "begin, end, strides and axes must be equally long, "
-            f"got {len(begin)}, {len(end)}, {len(strides)} and {len(axes)}"
-        )
-    return dict(zip(normalize_axes(axes, ndim), zip(begin, end, strides, strict=True), strict=True))
-
-
-def slice_ranges(
-    shape: Sequence[int],
-    begin: Sequence[int],
-    end: Sequence[int],
-    strides: Sequence[int] | None,
-    axes: Sequence[int] | None,
-) -> dict[int, range]:
-    """The positions that a slice picks on each axis that it names."""
-    each_axis = slice_bounds(len(shape), begin, end, strides, axes)
-    return {axis: clamped_range(shape[axis], *bounds) for axis, bounds in each_axis.items()}
 
 
 def static_slice(data: Array, axis: int, start: int, stop: int, stride: int) -> Array:

@@ -12,9 +12,10 @@ import jax
 from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 
 from jaxops._core.operation import is_on_mesh
+from jaxops._core.settings import will_be_lowered
 from jaxops._jit.executables import Family
 from jaxops._kernels.cpu import library
-from jaxops._lower.deferred import lowered, will_be_lowered
+from jaxops._lower.deferred import lowered
 from jaxops._lower.loops import has_work
 
 P = ParamSpec("P")

@@ -52,6 +52,16 @@ class Schedule:
                 _warn_of(f"a schedule function, for a {workload.kind},", "lowering", answer, workload.candidates)
         return None
 
+    def content(self) -> list[object] | None:
+        """All that decides its choices, as JSON values. It is None if a function has a say."""
+        parts = [each.content() if isinstance(each, (Schedule, _Table)) else None for each in self._sources]
+        return None if None in parts else list(parts)
+
+    @staticmethod
+    def blank_file(device: jax.Device) -> dict[str, object]:
+        """The content of a schedule file for `device`, without entries."""
+        return {"version": FORMAT_VERSION, "device": _describe_device(device), "entries": []}
+
 
 def use_schedule(*sources: Source) -> AbstractContextManager[None]:
     """Use a schedule inside a `with` block, ahead of any enclosing one. It is part of `jit`'s compilation key.
@@ -66,21 +76,6 @@ def use_schedule(*sources: Source) -> AbstractContextManager[None]:
         sources = (*sources, active_schedule.value)
     only = sources[0] if len(sources) == 1 else None
     return active_schedule(only if isinstance(only, Schedule) else Schedule(*sources))
-
-
-def schedule_content(schedule: object) -> list[object] | None:
-    """All that decides a schedule's choices, as JSON values. It is None if a function has a say."""
-    if isinstance(schedule, _Table):
-        return [schedule._device, schedule._entries]
-    if not isinstance(schedule, Schedule):
-        return None
-    parts = list(map(schedule_content, schedule._sources))
-    return None if None in parts else list(parts)
-
-
-def empty_schedule(device: jax.Device) -> dict[str, object]:
-    """The content of a schedule file for `device`, without entries."""
-    return {"version": FORMAT_VERSION, "device": _describe_device(device), "entries": []}
 
 
 def _describe_device(device: jax.Device) -> dict[str, str]:
@@ -131,6 +126,9 @@ class _Table:
             ):
                 return entry["lowering"]
         return None
+
+    def content(self) -> list[object]:
+        return [self._device, self._entries]
 
     def _fits_device(self) -> bool:
         platform = current_platform()

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._core.operation import Call, Operation, by_definition, replaced
-from jaxops._core.settings import Settings
+from jaxops._core.settings import Settings, will_be_lowered
 from jaxops._kernels.cpu.call import KernelCall, may_use_kernels
 from jaxops._lower.program import Program
 from jaxops._lower.reading import DEFERRED
@@ -22,8 +22,6 @@ from jaxops._primitives.constant import FEW
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-will_be_lowered = jax.make_user_context(default_value=False)  # whether the pass will see all that is being traced
 
 
 def lowered(function: Callable[P, R]) -> Callable[P, R]:

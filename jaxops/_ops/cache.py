@@ -17,16 +17,13 @@ from jaxops._core.padding import (
     fill,
     on_device,
     padded,
-    positions,
     raw,
     refit,
     replace,
     require_static,
     share_axis,
-    static_size,
 )
 from jaxops._core.rules import aware
-from jaxops._core.size import Dim
 from jaxops._kernels.cpu import cache as cpu
 from jaxops._kernels.xla.cache import Rows, append
 from jaxops._ops.attention import attend_plain, true_sizes
@@ -67,18 +64,6 @@ def cache_append(cache: TensorLike, new: TensorLike, start: TensorLike) -> Tenso
 _append = operator("clears")(append)
 
 
-def gather_beams(cache: Tensor, origins: Tensor, cached: Dim) -> Tensor:
-    """A beam search's cache, [batch * beams, heads, tokens, size], as each beam sees it.
-
-    Each of the first `cached` tokens is read from the beam that `origins`, [batch, beams, tokens], says it came from.
-    """
-    beams, (samples, _, held, _) = static_size(origins, 1), raw(cache).shape
-    given = refit(fill(origins, 0).reshape(-1, raw(origins).shape[2]), (samples, held))
-    own, is_past = positions(samples, 0, 2), positions(held, 1, 2) < on_device(cached)
-    rows = jnp.where(is_past, own // beams * beams + given, own)[:, None, :, None]
-    return padded(jnp.take_along_axis(raw(cache), rows, 0, mode="clip"), cache.shape)
-
-
 def cached_attention(
     query: TensorLike,
     key: TensorLike,
@@ -115,15 +100,15 @@ def cached_attention(
     >>> y.ravel()
     Array([3., 3.], dtype=float32)
     """
-    options = Decoding(interleaved=interleaved, window=window, scale=scale, softcap=softcap, marks_overflow=True)
+    decoding = Decoding(interleaved=interleaved, window=window, scale=scale, softcap=softcap, marks_overflow=True)
     cos, sin = angles or (None, None)
-    y, keys, values, _ = decode(query, key, value, *cache, start, cos=cos, sin=sin, sink=sink, options=options)
+    y, keys, values, _ = decoding(query, key, value, *cache, start, cos=cos, sin=sin, sink=sink)
     return y, (keys, values)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """The options of `decode`, beyond those of `cached_attention`.
+    """A decoder's step, with all the options of `cached_attention` and some more.
 
     Attributes:
         evicts: whether the cache keeps only the latest tokens, from its first row on. When it is full, it drops all
@@ -143,6 +128,10 @@ class Decoding:
     marks_overflow: bool = False
     bits: int | None = None
     keep: ScoreStage | None = None
+
+    def __call__(self, *arrays: TensorLike | None, **extras: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """`decode`, with these options."""
+        return decode(*arrays, **extras, options=self)
 
 
 class _Extras(NamedTuple):

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._core.arithmetic import rounded
 from jaxops._core.choices import check_choice
 from jaxops._core.jit import operator
-from jaxops._core.rules import exact, same_shape
+from jaxops._core.rules import same_shape
 
 ROUND_MODES = ("up", "down", "nearest")
 _E8M0_BIAS, _E8M0_NAN = 127, 255
@@ -22,17 +22,17 @@ def is_float(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def widened(x: ArrayLike) -> Array:
-    """`x` in the type to calculate in: float32 for every narrower float, else its own."""
+def widened(x: ArrayLike, *, floats_only: bool = False) -> Array:
+    """`x` in the type to calculate in: float32 for every narrower float, else its own, unless `floats_only`."""
+    if floats_only and not is_float(dtype := jnp.result_type(x)):
+        raise ValueError(f"expected a floating-point array, got {dtype}")
     x = jnp.asarray(x)
     return x.astype(jnp.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def widened_floats(x: ArrayLike) -> Array:
     """`widened`, for operators that have no meaning on integers."""
-    if not is_float(dtype := jnp.result_type(x)):
-        raise ValueError(f"expected a floating-point array, got {dtype}")
-    return widened(x)
+    return widened(x, floats_only=True)
 
 
 def bit_width(dtype: DTypeLike) -> int:
@@ -73,8 +73,14 @@ def cast(x: ArrayLike, dtype: DTypeLike, *, saturate: bool = True, round_mode: s
     return x.astype(dtype)
 
 
-def reinterpret(x: Array, dtype: np.dtype) -> Array:
-    """The bits of `x` as another type of the same width. Booleans and complex numbers may be on either side."""
+@operator("dtype", padding=same_shape)
+def bitcast(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """The bits of `x` as another type of the same width. Booleans and complex numbers may be on either side.
+
+    >>> jaxops.bitcast(jnp.array([1.0]), jnp.int32)
+    Array([1065353216], dtype=int32)
+    """
+    x, dtype = jnp.asarray(x), jnp.dtype(dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"the bits of {dtype} need JAX's jax_enable_x64 option")
     if bit_width(x.dtype) != bit_width(dtype):
@@ -89,6 +95,23 @@ def reinterpret(x: Array, dtype: np.dtype) -> Array:
     if dtype.kind == "b":
         return lax.bitcast_convert_type(x, jnp.uint8) != 0
     return lax.bitcast_convert_type(x.astype(jnp.uint8) if x.dtype == bool else x, dtype)
+
+
+@operator("dtype", padding=same_shape)
+def round_to(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """`x` in float32, at the nearest value of a narrower float type, also one that XLA cannot hold, such as float6.
+
+    Values beyond the type's range become its largest. NaN becomes zero in a type without NaN. The gradient passes
+    straight through the rounding.
+
+    >>> jaxops.round_to(jnp.array([0.3, 1000.0]), jnp.float8_e4m3fn)
+    Array([  0.3125, 448.    ], dtype=float32)
+    """
+    dtype = jnp.dtype(dtype)
+    if not is_float(dtype) or dtype.itemsize > 2 or dtype == jnp.float8_e8m0fnu:
+        raise ValueError(f"dtype must be a signed float type of at most 16 bits, got {dtype}")
+    x, largest = _rounded(_as_float(widened(x)), dtype), float(ml_dtypes.finfo(dtype).max)
+    return (_clamped(x, largest) if bit_width(dtype) < 8 else jnp.clip(x, -largest, largest)).astype(jnp.float32)
 
 
 def _as_float(x: Array) -> Array:
@@ -147,22 +170,3 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     code = jnp.where(bits <= smallest, 0, jnp.minimum(code, _E8M0_NAN - 1))
     invalid = jnp.isnan(x) if saturate else (bits < smallest) | (bits > largest)
     return lax.bitcast_convert_type(jnp.where(invalid, _E8M0_NAN, code).astype(jnp.uint8), jnp.float8_e8m0fnu)
-
-
-@operator("dtype", padding=exact)
-def encode_float6(x: ArrayLike, dtype: DTypeLike) -> Array:
-    """The uint8 codes of `x` in a float6 type, which XLA cannot hold. Values beyond its range saturate."""
-    info = ml_dtypes.finfo(dtype)
-    x = _clamped(_rounded(_as_float(widened(x)), info.dtype), float(info.max)).astype(jnp.float32)
-    magnitude = jnp.abs(x)
-    normal = (_bits(magnitude) >> (23 - info.nmant)) - ((126 + info.minexp) << info.nmant)
-    subnormal = (magnitude * 2.0 ** (info.nmant - info.minexp)).astype(jnp.int32)
-    code = jnp.where(magnitude < 2.0**info.minexp, subnormal, normal)
-    return jnp.where(jnp.signbit(x), code | 32, code).astype(jnp.uint8)
-
-
-@operator("dtype")
-def decode_float6(codes: ArrayLike, dtype: DTypeLike) -> Array:
-    """The float32 values of a float6 type's uint8 codes."""
-    values = np.arange(64, dtype=np.uint8).view(dtype).astype(np.float32)  # type: ignore[arg-type]
-    return jnp.asarray(values)[jnp.asarray(codes) & 63]

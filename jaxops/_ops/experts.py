@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops._core.choices import check_choice
 from jaxops._core.jit import operator
 from jaxops._core.operation import is_static
 from jaxops._core.padded import Tensor, TensorLike
@@ -44,17 +45,38 @@ class QuantizedExperts:
 Experts: TypeAlias = Plain | QuantizedExperts | cpu.PackedExperts
 
 
-def prepare_experts(weights: Array | np.ndarray, *, transposed: bool = False) -> Experts:
-    """Matrices of [experts, K, N], or `transposed`, in the form that multiplies fastest. NumPy arrays are constants."""
+def prepare_experts(
+    weights: Plain,
+    scales: Plain | None = None,
+    zero_points: Plain | None = None,
+    *,
+    bits: int = 4,
+    transposed: bool = False,
+) -> Experts:
+    """Experts' matrices in the form that `grouped_matmul` and `mixture_of_experts` multiply by fastest.
+
+    It is a pytree. Only NumPy arrays are packed for the CPU's kernels, so call it once, outside `jit`.
+
+    Args:
+        weights: [experts, K, N], or if `transposed` [experts, N, K]. With `scales`, uint8 codes of
+            [experts, N, K * bits / 8].
+        scales, zero_points, bits: as in `block_matmul`, with the experts on a first axis.
+
+    >>> experts = jaxops.prepare_experts(np.full((2, 1, 1), 10, np.float32))
+    >>> jaxops.grouped_matmul(jnp.ones((1, 1)), experts, jnp.array([[1]])).ravel()
+    Array([10.], dtype=float32)
+    """
+    if shapes := [each.shape for each in (weights, scales) if each is not None and each.ndim != 3]:
+        raise ValueError(f"weights and scales must have 3 dimensions, got the shape {shapes[0]}")
+    if scales is not None:
+        return _quantized_experts(weights, scales, zero_points, bits)
     matrices = weights.swapaxes(1, 2) if transposed else weights
     can_pack = isinstance(matrices, np.ndarray) and matrices.dtype in dense.FLOATS and is_static(*matrices.shape)
     return cpu.pack_floats(matrices) if can_pack and library.is_usable() else matrices  # type: ignore[arg-type]
 
 
-def prepare_quantized_experts(
-    codes: Array | np.ndarray, scales: Array | np.ndarray, zero_points: Array | np.ndarray | None, *, bits: int
-) -> Experts:
-    """As `prepare_experts`, for the weights of `block_matmul` with the experts on a first axis."""
+def _quantized_experts(codes: Plain, scales: Plain, zero_points: Plain | None, bits: int) -> Experts:
+    check_choice("bits", bits, (2, 4, 8))
     (count, n, _), blocks = codes.shape, scales.shape[2]
     k = codes.shape[2] * 8 // bits
     options = (("shape", (k, n)), ("bits", bits), ("block_size", k // blocks))

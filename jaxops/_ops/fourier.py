@@ -124,8 +124,7 @@ def _by_frames(
     require_static(signal, [-1])
     require_static(window)
     spectra = transform(raw(signal), window, step=step, onesided=onesided)
-    frames = maximum((signal.shape[-2] - as_tensor(window).shape[0]) // step + 1, 0)
-    return padded(spectra, (*signal.shape[:-2], frames, *spectra.shape[-2:]))
+    return padded(spectra, (*_frames(signal, as_tensor(window).shape[0], step), *spectra.shape[-2:]))
 
 
 @operator("step", "onesided", padding=_by_frames)
@@ -148,6 +147,25 @@ def stft(signal: ArrayLike, window: ArrayLike, *, step: int, onesided: bool = Tr
     return _static_dft(frames * weights, length=window.size, axis=axis + 1, inverse=False, onesided=onesided).astype(
         dtype
     )
+
+
+@operator("length", "step", padding=aware)
+def frame(signal: TensorLike, length: int, *, step: int) -> Tensor:
+    """The stretches of `length` samples that start every `step` samples, as `stft` cuts them.
+
+    `signal` is [..., samples, channels]. The result is [..., frames, length, channels].
+
+    >>> jaxops.frame(jnp.arange(5)[:, None], 3, step=2)[..., 0]
+    Array([[0, 1, 2],
+           [2, 3, 4]], dtype=int32)
+    """
+    if (x := as_tensor(signal)).ndim < 2 or min(length, step) < 1:
+        raise ValueError(f"a signal needs 2 axes and a positive length and step, got {x.shape}, {length} and {step}")
+    return padded(framed(raw(x), x.ndim - 2, length, step), (*_frames(x, length, step), length, x.shape[-1]))
+
+
+def _frames(signal: Tensor, length: Dim, step: int) -> tuple[Dim, ...]:
+    return *signal.shape[:-2], maximum((signal.shape[-2] - length) // step + 1, 0)
 
 
 def signal_axis(shape: tuple[Dim, ...], axis: int) -> int:

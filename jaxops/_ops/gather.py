@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -13,8 +12,7 @@ from jaxops._core.jit import also_padded, operator
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, fill, match, on_device, padded, positions, raw, replace
 from jaxops._core.rules import aware
-from jaxops._core.size import Size
-from jaxops._core.slices import window
+from jaxops._core.shapes import Shape
 from jaxops._kernels.cpu import indexing
 from jaxops._ops.indices import (
     as_indices,
@@ -24,7 +22,6 @@ from jaxops._ops.indices import (
     signed,
     true_indices,
     true_tuples,
-    tuple_depth,
     tuple_positions,
 )
 
@@ -133,7 +130,7 @@ def _gather_elements(data: ArrayLike, indices: Array, *, axis: int) -> Array:
 
 def _nd_rule(plain: Callable[..., Array], data: TensorLike, indices: TensorLike, *, batch_dims: int) -> Tensor:
     data, indices = as_tensor(data), as_tensor(indices)
-    depth = tuple_depth(indices.shape, data.shape, batch_dims)
+    depth = Shape(data.shape).tuple_depth(indices.shape, batch_dims)
     for axis in range(batch_dims):
         data, indices = match((data, axis), (indices, axis))
     result = plain(raw(data), true_tuples(indices, data.shape[batch_dims:depth]), batch_dims=batch_dims)
@@ -143,7 +140,7 @@ def _nd_rule(plain: Callable[..., Array], data: TensorLike, indices: TensorLike,
 @operator("batch_dims", padding=_nd_rule)
 def _gather_nd(data: ArrayLike, indices: Array, *, batch_dims: int) -> Array:
     data = jnp.asarray(data)
-    depth = tuple_depth(indices.shape, data.shape, batch_dims)
+    depth = Shape(data.shape).tuple_depth(indices.shape, batch_dims)
     shape = (*indices.shape[:-1], *data.shape[depth:])
 
     def definition(data: Array, indices: Array) -> Array:
@@ -153,24 +150,6 @@ def _gather_nd(data: ArrayLike, indices: Array, *, batch_dims: int) -> Array:
     if not batch_dims and indexing.suits(data, indices, shape):
         return indexing.gather_slices(data, indices, range(depth), shape, definition)
     return definition(data, indices)
-
-
-def gather_as_slice(data: Tensor, indices: np.ndarray, axis: int) -> Tensor | None:
-    """`gather` for constant indices that are in range and evenly spaced, so that a slice will do; else None."""
-    size = data.shape[axis]
-    known = isinstance(size, int) or (isinstance(size, Size) and not size.traced)
-    if not known or not indices.size or indices.dtype.kind != "i":
-        return None
-    flat = indices.ravel().astype(np.int64)
-    first, last = int(flat[0]), int(flat[-1])
-    step = int(flat[1]) - first if flat.size > 1 else 1
-    if not step or (first < 0) != (last < 0) or (np.diff(flat) != step).any():
-        return None
-    if not size > max(first, last, ~first, ~last):
-        return None
-    piece = raw(window(data, axis, size + first if first < 0 else first, indices.size, step))
-    result = piece.reshape(*piece.shape[:axis], *indices.shape, *piece.shape[axis + 1 :])
-    return padded(result, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
 
 
 @operator("batch_axis", "time_axis", padding=aware)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.padded import Padded, Tensor
 from jaxops._core.padding import fill, is_padded, on_device, raw, refit, require_at_most
-from jaxops._core.size import Dim, Size, resolved
+from jaxops._core.size import Dim, Size
 
 _INT32_MAX = np.iinfo(np.int32).max
 
@@ -100,21 +100,6 @@ def element_positions(indices: Array, shape: Sequence[int], axis: int) -> Array:
     coordinates = [lax.broadcasted_iota(position_dtype(size), indices.shape, at) for at, size in enumerate(shape)]
     coordinates[axis] = normalize_indices(indices, shape[axis])
     return flat_positions(coordinates, shape)
-
-
-def tuple_depth(indices_shape: Sequence[Dim], shape: Sequence[Dim], batch_dims: int = 0) -> int:
-    """How many leading axes of `shape` are used up by the batch and by the tuples in the indices' last axis."""
-    if not 0 <= batch_dims < min(len(indices_shape), len(shape)):
-        raise ValueError(
-            f"data and indices must have more than batch_dims = {batch_dims} dimensions, which cannot be negative, "
-            f"got shapes {tuple(shape)} and {tuple(indices_shape)}"
-        )
-    if (length := int(resolved(indices_shape[-1]))) > len(shape) - batch_dims:
-        raise ValueError(
-            f"an index tuple can have at most {len(shape) - batch_dims} elements for data of shape {tuple(shape)}, "
-            f"got {length}"
-        )
-    return batch_dims + length
 
 
 def tuple_positions(indices: Array, shape: Sequence[int], batch_dims: int = 0) -> Array:

@@ -11,7 +11,7 @@ from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import align, as_tensor, holds, match, on_device, padded, raw, replace, reserve
 from jaxops._core.reshape import closed_up, concatenate_padded, reshape_padded
 from jaxops._core.rules import aware
-from jaxops._core.shapes import permutation, reshaped, unsqueezed
+from jaxops._core.shapes import Shape
 from jaxops._core.size import Dim, Size, hint
 from jaxops._core.size_trace import active_trace
 from jaxops._lower.deferred import lowered
@@ -30,11 +30,11 @@ def reshape(x: TensorLike, shape: Dim | Sequence[Dim]) -> Tensor:
     """
     x, sizes = as_tensor(x), shape if isinstance(shape, Sequence) else [shape]
     if any(isinstance(size, int) and size < 0 for size in sizes):
-        sizes = reshaped(x.shape, sizes, allowzero=True)
+        sizes = Shape(x.shape).reshaped(sizes, allowzero=True)
     unbounded = [at for at, size in enumerate(sizes) if hint(size) is None]
     if len(unbounded) == 1 and active_trace().given_capacity() is None:  # the other axes say how much room it needs
         at = unbounded[0]
-        given, sizes = sizes[at], reshaped(x.shape, replace(sizes, at, -1), allowzero=True)
+        given, sizes = sizes[at], Shape(x.shape).reshaped(replace(sizes, at, -1), allowzero=True)
         holds(given == sizes[at])
     return reshape_padded(x, sizes)
 
@@ -47,7 +47,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
     (4, 2, 3)
     """
     x = as_tensor(x)
-    order = permutation(x.ndim, axes)
+    order = Shape(x.shape).permutation(axes)
     return padded(jnp.transpose(raw(x), order), [x.shape[axis] for axis in order])
 
 
@@ -84,7 +84,7 @@ def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
     (1, 3, 1)
     """
     x, axes = as_tensor(x), axis if isinstance(axis, Sequence) else [axis]
-    return padded(raw(x).reshape(unsqueezed(raw(x).shape, axes)), unsqueezed(x.shape, axes))
+    return padded(raw(x).reshape(Shape(raw(x).shape).unsqueezed(axes)), Shape(x.shape).unsqueezed(axes))
 
 
 @operator("reps", padding=aware)

@@ -1,20 +1,51 @@
 """The LSTM that computes with codes."""
 
+import functools
+from collections.abc import Sequence
+
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._core import control
-from jaxops._core.padded import Tensor
-from jaxops._core.padding import fill, on_device, padded, raw
+from jaxops._core.jit import operator
+from jaxops._core.padded import Tensor, TensorLike
+from jaxops._core.padding import as_tensor, fill, on_device, padded, raw
+from jaxops._core.rules import aware
 from jaxops._ops.quantization.linear import dequantize, dynamic_quantize
-from jaxops._ops.recurrent import lstm, over_time
+from jaxops._ops.recurrent import Activation, lstm, over_time
 
 
-def rounding_lstm(x: Tensor, *weights: Array, lengths: Tensor | None, **options: object) -> tuple[Tensor, ...]:
-    """`lstm`, which rounds its input, and at each step its hidden state, to 8 bits over the whole batch."""
-    if lengths is None:  # rows of padding then have length 0, which keeps them out of the range
+@operator("reverse", "activations", "clip", "couple_gates", padding=aware)
+def rounding_lstm(
+    x: TensorLike,
+    weights: ArrayLike,
+    recurrent_weights: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    initial_hidden: TensorLike | None = None,
+    initial_cell: TensorLike | None = None,
+    peepholes: ArrayLike | None = None,
+    lengths: TensorLike | None = None,
+    reverse: bool = False,
+    activations: Sequence[Activation] = (jax.nn.sigmoid, jnp.tanh, jnp.tanh),
+    clip: float | None = None,
+    couple_gates: bool = False,
+) -> tuple[Tensor, ...]:
+    """`lstm`, which rounds its input, and at each step its hidden state, to 8 bits over the whole batch.
+
+    That is what a dynamically quantised layer computes. The weights are the floats that its codes stand for.
+
+    >>> jaxops.rounding_lstm(jnp.ones((5, 2, 3)), jnp.ones((3, 16)), jnp.ones((4, 16)))[0].shape
+    (5, 2, 4)
+    """
+    x = as_tensor(x)
+    if lengths is None and x.ndim == 3:  # rows of padding then have length 0, which keeps them out of the range
         lengths = padded(jnp.full(raw(x).shape[1], on_device(x.shape[0])), x.shape[1:2])
-    return over_time(_rounding_lstm, padded(fill(x, 0), x.shape), *weights, lengths=lengths, **options)
+    options = {"initial_hidden": initial_hidden, "initial_cell": initial_cell, "peepholes": peepholes, "clip": clip}
+    cell = functools.partial(_rounding_lstm, reverse=reverse, activations=activations, couple_gates=couple_gates)
+    return over_time(cell, padded(fill(x, 0), x.shape), weights, recurrent_weights, bias, lengths=lengths, **options)
 
 
 def _rounded(x: Array) -> Array:

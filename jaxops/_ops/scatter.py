@@ -27,6 +27,7 @@ from jaxops._core.padding import (
     valid,
 )
 from jaxops._core.rules import aware
+from jaxops._core.shapes import Shape
 from jaxops._kernels.cpu import indexing
 from jaxops._ops.gather import take
 from jaxops._ops.indices import (
@@ -37,7 +38,6 @@ from jaxops._ops.indices import (
     signed,
     true_indices,
     true_tuples,
-    tuple_depth,
     tuple_positions,
 )
 
@@ -101,7 +101,7 @@ def _scatter_elements(data: ArrayLike, indices: Array, updates: ArrayLike, *, ax
 
 def _nd_rule(plain: Callable[..., Array], *inputs: TensorLike, reduction: str) -> Tensor:
     data, indices, updates = map(as_tensor, inputs)
-    depth, lead = tuple_depth(indices.shape, data.shape), indices.ndim - 1
+    depth, lead = Shape(data.shape).tuple_depth(indices.shape), indices.ndim - 1
     if updates.ndim != lead + data.ndim - depth:
         raise ValueError(f"updates must have shape {indices.shape[:-1] + data.shape[depth:]}, got {updates.shape}")
     for axis in range(lead):
@@ -115,7 +115,7 @@ def _nd_rule(plain: Callable[..., Array], *inputs: TensorLike, reduction: str) -
 @operator("reduction", padding=_nd_rule)
 def _scatter_nd(data: ArrayLike, indices: Array, updates: ArrayLike, *, reduction: str) -> Array:
     data, updates = jnp.asarray(data), jnp.asarray(updates)
-    depth = tuple_depth(indices.shape, data.shape)
+    depth = Shape(data.shape).tuple_depth(indices.shape)
     row = data.shape[depth:]
     if updates.shape != indices.shape[:-1] + row:
         raise ValueError(f"updates must have shape {indices.shape[:-1] + row}, got {updates.shape}")

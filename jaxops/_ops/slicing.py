@@ -13,9 +13,9 @@ from jaxops._core.jit import also_padded, operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import as_tensor, holds, on_device, padded, raw, replace
 from jaxops._core.rules import aware
-from jaxops._core.shapes import split_sizes
+from jaxops._core.shapes import Shape, slice_bounds
 from jaxops._core.size import Dim, Size, maximum, select
-from jaxops._core.slices import slice_bounds, sliced_extent, static_slice, window
+from jaxops._core.slices import sliced_extent, static_slice, window
 from jaxops._core.windows import Length
 
 
@@ -145,7 +145,7 @@ def split(x: TensorLike, sizes: int | Sequence[Dim], axis: int = 0) -> list[Tens
     axis, (given, count) = normalize_axis(axis, x.ndim), (sizes, 0) if isinstance(sizes, Sequence) else (None, sizes)
     if given is None and count < 1:
         raise ValueError(f"the number of pieces must be positive, got {count}")
-    lengths = split_sizes(x.shape[axis], given, count)
+    lengths = Shape(x.shape).split(axis, given, count)
     if isinstance(x, Array) and lengths and not any(isinstance(size, Size) for size in lengths):
         return list(lax.split(x, lengths, axis))  # type: ignore[arg-type]
     return [window(x, axis, sum(lengths[:at]), size) for at, size in enumerate(lengths)]

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.arithmetic import exact_divide
 from jaxops._core.jit import operator
-from jaxops._core.padded import Tensor
-from jaxops._core.padding import on_device, padded, reserve
+from jaxops._core.padded import Tensor, TensorLike
+from jaxops._core.padding import as_tensor, mapped, on_device, padded, raw, reserve
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim
 
-__all__ = ["cosine_window", "mel_filters"]
+__all__ = ["cosine_window", "frequency_bins", "mel_filters"]
 
 
 def _widest() -> np.dtype:
@@ -61,7 +60,7 @@ def mel_filters(
     # Equal steps in mel are equal ratios of 700 + hertz.
     growth = jnp.log((700 + upper) / (700 + lower)) / on_device(bands + 2, real)
     hertz = lower + (700 + lower) * jnp.expm1(growth * jnp.arange(columns + 2, dtype=real))
-    corners = frequency_bins(hertz, length, sample_rate)[None]
+    corners = raw(frequency_bins(hertz, length, sample_rate))[None]
     left, peak, right = corners[:, :-2], corners[:, 1:-1], corners[:, 2:]
     place = jnp.arange(rows, dtype=real)[:, None]
     slope = jnp.where(place < peak, (place - left) / (peak - left), (right - place) / (right - peak))
@@ -69,7 +68,12 @@ def mel_filters(
     return padded(weights.astype(dtype), (bins, bands))
 
 
-def frequency_bins(hertz: Array, length: Dim, sample_rate: ArrayLike) -> Array:
-    """The bin in which `mel_filters` puts each frequency, as a float."""
-    rate = jnp.asarray(sample_rate).reshape(()).astype(_widest())
-    return jnp.floor(exact_divide(on_device(length + 1, _widest()) * hertz.astype(_widest()), rate))
+@operator("length", padding=aware)
+def frequency_bins(hertz: TensorLike, length: Dim, sample_rate: ArrayLike) -> Tensor:
+    """The bin of a spectrum of `length` samples in which `mel_filters` puts each frequency, as a float.
+
+    >>> jaxops.frequency_bins(jnp.array([0, 1000, 4000]), 16, 8000)
+    Array([0., 2., 8.], dtype=float32)
+    """
+    rate, steps = jnp.asarray(sample_rate).reshape(()).astype(_widest()), on_device(length + 1, _widest())
+    return mapped(lambda x: jnp.floor(exact_divide(steps * x.astype(_widest()), rate)), as_tensor(hertz))

@@ -21,6 +21,7 @@ class Constant(Operation):
     """
 
     has_kernel = False
+    FEW = FEW
 
     shape: tuple[int, ...]
     dtype: np.dtype

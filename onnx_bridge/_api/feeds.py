@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.extend import Plain
 from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.signals import reraise_if_from_handler
-from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray, ValueType
+from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray, Plain, ValueType
 
 
 def check_names(feed: object, types: Mapping[str, ValueType], also: Collection[str] = ()) -> None:

@@ -11,25 +11,15 @@ import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import (
-    Size,
-    Tensor,
-    call_auto_sharded,
-    is_padded,
-    lowered,
-    on_device,
-    resolved,
-    spoiled,
-    vary_together,
-)
+from jaxops.extend import Size, call_auto_sharded, lowered, on_device, resolved, spoiled, vary_together
 from onnx_bridge._api import float_type
 from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
 from onnx_bridge._compile.planner import absorbed_trims
 from onnx_bridge._graph.errors import InputError
-from onnx_bridge._graph.inputs import Value
+from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.nodes import Graph, Node
-from onnx_bridge._graph.types import HostArray, ValueType
+from onnx_bridge._graph.types import HostArray, ValueType, is_padded
 from onnx_bridge._passes.folding import constant_results
 from onnx_bridge._tracing.evaluator import device_value, evaluate
 from onnx_bridge._tracing.trace import Trace

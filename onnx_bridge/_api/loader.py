@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 import jaxops
-from jaxops.extend import current_instructions, current_platform, thread_limit
+from jaxops.extend import Settings, cpu
 from onnx_bridge._api.compat.options import ModelMetadata, SessionOptions
 from onnx_bridge._api.compat.overrides import read_with_options
 from onnx_bridge._api.custom import CustomOps, custom_operators
@@ -62,7 +62,7 @@ class Loader:
         self._initializers = dict(getattr(options, "_initializers", {}))
         self._name, self._merge_weights = name, merge_weights
         self.threads: int = max(getattr(options, "intra_op_num_threads", 0), 0)  # 0 for every core
-        self._platform, self._instructions = current_platform(), current_instructions()
+        self._platform, self._instructions = Settings.current().platform, cpu.instructions
         self._snapshot: Snapshot | None = None
 
     def work(self, function: Callable[[], _Result]) -> _Result:
@@ -72,7 +72,7 @@ class Loader:
             with (
                 jaxops.use_platform(self._platform),
                 jaxops.use_instructions(self._instructions),
-                thread_limit(self.threads),
+                Settings.current()._replace(threads=self.threads).active(),
             ):
                 return function()
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxops.extend import PRECISIONS
+import jaxops
 from onnx_bridge._api.compat.binding import IOBinding
 from onnx_bridge._api.compat.options import ModelMetadata, NodeArg, RunOptions, SessionOptions
 from onnx_bridge._api.compat.ort_value import OrtValue, unwrapped
@@ -92,8 +92,10 @@ class InferenceSession:
     ) -> None:
         if unknown := sorted(others.keys() - _IDLE_KEYWORDS):
             warnings.warn(f"InferenceSession ignores the unknown keywords {unknown}", stacklevel=2)
-        if precision not in PRECISIONS:
-            raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
+        try:
+            jaxops.use_precision(precision)  # it checks the name, and sets nothing until it is entered
+        except ValueError as error:
+            raise InputError(str(error)) from None
         if mesh is not None:
             placement: Placement = MeshPlacement(mesh, batch_axis, weight_sharding or {})
         elif batch_axis or weight_sharding:

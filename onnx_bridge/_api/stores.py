@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxops.extend import schedule_content
 from onnx_bridge._compile import disk_cache
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.fingerprints import Unkeyable, digest, model_digest, surroundings
@@ -102,7 +101,7 @@ def open_store(environment: Environment, folder: CompiledFolder | None) -> Store
 def _made_for(environment: Environment) -> dict[str, str]:
     if environment.placement.is_mesh:
         raise Unkeyable("the session runs on a mesh")
-    schedule = [] if environment.schedule is None else schedule_content(environment.schedule)
+    schedule = [] if environment.schedule is None else environment.schedule.content()
     if schedule is None:
         raise Unkeyable("the schedule has a function")
     return surroundings(environment.placement.device, environment.instructions) | {

@@ -12,7 +12,7 @@ import jax
 import typer
 
 import jaxops
-from jaxops.extend import describe_kernels
+from jaxops.extend import cpu
 from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._cli import bench, compare, compile, doctor, generate, inspect, run, tune
 from onnx_bridge._cli.console import complain
@@ -37,7 +37,7 @@ for _command in (
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"jaxops {jaxops.__version__} on JAX {jax.__version__}")
-        print(f"CPU kernels: {describe_kernels()}")
+        print(f"CPU kernels: {cpu.describe_kernels()}")
         raise typer.Exit
 
 

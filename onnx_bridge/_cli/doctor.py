@@ -12,7 +12,7 @@ from typing import Annotated, TypedDict
 import jax
 import typer
 
-from jaxops.extend import available_instructions
+from jaxops.extend import cpu
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.bench import report
 from onnx_bridge._cli.console import Steps, complain, say, show_table
@@ -75,7 +75,7 @@ def doctor(
 
 
 def _advice() -> Iterator[str]:
-    if not available_instructions():
+    if not cpu.available_instructions:
         yield "The CPU kernels were not built, so a CPU is slower: install a C++20 compiler, then jaxops again."
     if shutil.which("nvidia-smi") and not devices_of("gpu"):
         yield 'There is an NVIDIA driver, but JAX sees no GPU: `pip install ".[cuda13]"`, or cuda12 before driver 580.'

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxops
-from jaxops.extend import empty_schedule
+from jaxops import Schedule
 from onnx_bridge._api.session import InferenceSession
 from onnx_bridge._cli import arguments
 from onnx_bridge._cli.console import Steps, duration, say, show_table
@@ -38,7 +38,7 @@ def tune(
     path = arguments.model_path(model)
     session = InferenceSession(path, device=device, precision=precision)
     environment = session._environment
-    schedule = _opened(output, empty_schedule(environment.placement.device))
+    schedule = _opened(output, Schedule.blank_file(environment.placement.device))
     given, trials = arguments.read_inputs(inputs, session._inputs), {}
     feeds = [arguments.make_feed(path, session._inputs, given, sizes) for sizes in combinations]
     for feed in feeds:

@@ -2,7 +2,7 @@
 
 from jax.extend.core import Jaxpr
 
-from jaxops.extend import core_count, cpu_compiler_options
+from jaxops.extend import cpu
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.planner import StagePlan
 
@@ -18,5 +18,5 @@ def compiler_options(
     if environment.placement.device.platform != "cpu":
         return None
     one_thread = environment.threads == 1
-    options = cpu_compiler_options(jaxpr, len(plan.nodes), shapes, one_thread=one_thread)
-    return options | (IN_ONE_PART if one_thread else {_PARTS: min(2 * core_count(), 32)})
+    options = cpu.compiler_options(jaxpr, len(plan.nodes), shapes, one_thread=one_thread)
+    return options | (IN_ONE_PART if one_thread else {_PARTS: min(2 * cpu.cores, 32)})

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.extend import aligned_empty
+from jaxops.extend import cpu
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes, digest
 from onnx_bridge._compile.metadata import Json
 from onnx_bridge._graph.types import HostArray
@@ -70,7 +70,7 @@ class Arrays:
         """A copy. A mapping would change with the file, and kill the process if that was cut short."""
         path = self._folder / Path(place.file).name
         with contextlib.suppress(OSError, EOFError, TypeError, ValueError), path.open("rb") as file:
-            read_into(file, [(place.offset, array := aligned_empty(place.shape, np.dtype(place.dtype)))])
+            read_into(file, [(place.offset, array := cpu.aligned_empty(place.shape, np.dtype(place.dtype)))])
             if array_digest(array) == place.content:
                 return array
         raise Damaged(f"'{path}' is missing or damaged")

@@ -10,7 +10,7 @@ from typing import Protocol
 import jax
 
 import jaxops
-from jaxops.extend import active_schedule, current_instructions, thread_limit
+from jaxops.extend import Settings, cpu
 from onnx_bridge._compile.metadata import StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
@@ -30,7 +30,7 @@ class Environment:
     precision: str = "float32"
     schedule: jaxops.Schedule | None = None
     observer: Callable[..., None] | None = None
-    instructions: str = dataclasses.field(default_factory=current_instructions)
+    instructions: str = dataclasses.field(default_factory=lambda: cpu.instructions)
     threads: int = 0  # the most that a call may use on a CPU, or 0 for every core
     background: bool = False  # whether a thread of its own may compile
     keeps_memory: bool = True  # whether large stages may keep their temporaries' memory between calls
@@ -62,12 +62,9 @@ class Environment:
         with (
             jaxops.use_platform(self.placement.device.platform),
             jaxops.use_precision(self.precision),
-            active_schedule(self.schedule),
             jaxops.use_instructions("none" if self.placement.is_mesh else self.instructions),
-            thread_limit(self.threads),
+            Settings.current()._replace(threads=self.threads, schedule=self.schedule).active(),
             jax.default_device(self.placement.tracing_device),
-            jax.numpy_rank_promotion("allow"),
-            jax.numpy_dtype_promotion("standard"),
         ):
             yield
 

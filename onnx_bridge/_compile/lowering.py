@@ -12,20 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
-from jaxops.extend import (
-    Dim,
-    NeedsExact,
-    Program,
-    ShapePass,
-    Size,
-    equal,
-    is_padded,
-    padded,
-    raw,
-    resolved,
-    unwritten,
-    will_be_lowered,
-)
+from jaxops.extend import Dim, NeedsExact, Program, ShapePass, Size, cpu, equal, padded, raw, resolved
 from onnx_bridge._compile import disk_cache, workspace
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
 from onnx_bridge._compile.capacities import Fit, derived_capacity
@@ -38,7 +25,7 @@ from onnx_bridge._compile.planner import StagePlan
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import HostArray, is_padded
 from onnx_bridge._tracing.evaluator import evaluate
 from onnx_bridge._tracing.trace import NeedsCut, Trace
 from onnx_bridge._tracing.values import SizeArray, size_array
@@ -175,7 +162,7 @@ class _Tracer:
     def trace(self) -> ClosedJaxpr:
         state = self.state
         try:
-            with state.active(), will_be_lowered(True):
+            with state.active(for_lowering=True):
                 return _traced(self._stage, self._types)
         except NeedsExact as error:
             places = dict(zip((root.index for root in self._roots), self._capacities, strict=True))
@@ -198,7 +185,7 @@ class _Tracer:
         arrays += [state.fault_so_far()] if state.checks else []
         may_borrow = bool(arrays) and self._environment.has_workspace and not self._arguments.donated
         self._borrows = may_borrow and largest_temporary(plan.nodes, values, plan.outputs) >= workspace.LARGE
-        return arrays + (unwritten(workspace.BLOCKS, after=arrays) if self._borrows else [])
+        return arrays + (cpu.unwritten(workspace.BLOCKS, after=arrays) if self._borrows else [])
 
     def _inputs(self, root_values: Array, tensors: Sequence[Array]) -> dict[str, Value]:
         given = self._arguments.numbers

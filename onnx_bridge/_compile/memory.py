@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping
 import jax
 import numpy as np
 
-from jaxops.extend import Size, is_padded, raw
+from jaxops.extend import Size, raw
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.nodes import Node
+from onnx_bridge._graph.types import is_padded
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import time
 
 from jax import Array
 
-from jaxops.extend import core_count
+from jaxops.extend import cpu
 
 _PATIENCE = 1e-3  # seconds
 _MOST_MISSES, _RETRY_EVERY = 3, 32  # calls
@@ -40,4 +40,4 @@ class Poller:
 
 @functools.cache
 def _has_spare_core() -> bool:
-    return core_count() > 1
+    return cpu.cores > 1

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops.extend import FEW
+from jaxops.extend import Constant
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._graph.types import HostArray
@@ -86,7 +86,7 @@ class ResidentWeights(Weights):
     def _keep(self, form: object, *, name: str, source: HostArray) -> object:
         if not isinstance(form, (np.ndarray, jax.Array)):
             return form
-        if (form := np.asarray(form)).size <= FEW:
+        if (form := np.asarray(form)).size <= Constant.FEW:
             return form
         if self._restored and (restored := self._restored.get(array_digest(form))) is not None:
             return restored

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxops.extend import load_kernels
+from jaxops.extend import cpu
 from onnx_bridge._compile.code import Code, Restored
 from onnx_bridge._compile.entries import Arrays, Damaged, Place, read_entry, write_entry
 from onnx_bridge._compile.fingerprints import array_digest, digest
@@ -83,7 +83,7 @@ class Store:
                     self._weights.restore(each[0], functools.partial(self._array, Place.from_json(each)))
                     for each in content["weights"]
                 ]
-            load_kernels(self.made_for["instructions"])
+            cpu.load_kernels(self.made_for["instructions"])
             return Code(Restored(code, self._placement) if code else None, weights, constants)
         except (Damaged, jax.errors.JaxRuntimeError) as error:
             self._discard(path, error)

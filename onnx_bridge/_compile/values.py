@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxops import Padded
-from jaxops.extend import aligned_empty, raw, refit
+from jaxops.extend import cpu, padded, raw
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import FLOAT6, HostArray
@@ -109,14 +109,14 @@ def fitted(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _refitted(data: jax.Array, capacities: tuple[int, ...]) -> jax.Array:
-    return refit(data, capacities)
+    return raw(padded(data, capacities))
 
 
 def blank(shape: tuple[int, ...], dtype: np.dtype) -> HostArray:
     """The array that a value is padded into. No answer depends on what it holds."""
     if math.prod(shape) < _WORTH_ALIGNING:
         return np.zeros(shape, dtype)
-    result = aligned_empty(shape, dtype)
+    result = cpu.aligned_empty(shape, dtype)
     if dtype.kind not in "fiu":  # XLA takes it that a boolean, or a type of fewer bits, has no other bit set
         result.view(np.uint8).fill(0)
     return result

@@ -17,7 +17,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.backend import get_compile_options
 
 import jaxops
-from jaxops.extend import unwritten
+from jaxops.extend import cpu
 
 # A block holds one temporary at a time. Those that find no block are allocated as usual.
 BLOCKS = (ShapeDtypeStruct((2**28,), np.uint8),) * 5
@@ -70,6 +70,6 @@ def has_unlimited_addresses() -> bool:
 def _allocator(device: jax.Device, instructions: str) -> Callable[[], list[Array]]:
     """Only a program can make an array without writing it. This one has no code, so JAX's disk cache is left out."""
     with jaxops.use_platform("cpu"), jaxops.use_instructions(instructions), jax.default_device(device):
-        text = jax.jit(lambda: unwritten(BLOCKS)).lower().as_text()
+        text = jax.jit(lambda: cpu.unwritten(BLOCKS)).lower().as_text()
     options = get_compile_options(1, 1, device_assignment=np.array([[device]]))
     return functools.partial(device.client.compile_and_load(text, [device], options).execute, [])

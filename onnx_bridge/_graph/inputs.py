@@ -21,7 +21,6 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import Tensor
 from onnx_bridge._graph.types import HostArray
 
 __all__ = ["Feed", "Frozen", "HostValue", "PlainWeight", "Role", "Sizes", "Tensor", "Value", "Weight", "roles"]
@@ -40,6 +39,7 @@ class Role(enum.Enum):
     PLAIN = enum.auto()
 
 
+Tensor: TypeAlias = Array | Padded
 Weight: TypeAlias = Annotated[Tensor | HostArray, Role.CONSTANT]
 PlainWeight: TypeAlias = Annotated[Array | HostArray, Role.CONSTANT]
 HostValue: TypeAlias = Annotated[HostArray, Role.HOST]

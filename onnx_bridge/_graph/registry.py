@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias, TypedDict, TypeVar, Unpack
 
-from jaxops.extend import Rule, aware
+from jaxops.extend import aware
 from onnx_bridge._graph.inputs import Role, Value, roles
 from onnx_bridge._graph.traits import HostForm, Trait
+
+Rule: TypeAlias = Callable[..., object]  # a padding rule, as `jaxops.extend.operator` describes it
 
 F = TypeVar("F", bound=Callable[..., object])
 Attributes: TypeAlias = dict[str, Any]  # of one node, by name. Its adapter's signature has their types

@@ -9,8 +9,13 @@ import ml_dtypes
 import numpy as np
 import onnx
 from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops import Padded
 
 HostArray: TypeAlias = np.ndarray
+Plain: TypeAlias = Array | HostArray
+AnyArray: TypeAlias = Plain | Padded
 
 FLOAT6 = (np.dtype(ml_dtypes.float6_e2m3fn), np.dtype(ml_dtypes.float6_e3m2fn))
 
@@ -30,6 +35,15 @@ class Float6Array:
     @property
     def ndim(self) -> int:
         return self.codes.ndim
+
+
+def is_padded(x: object) -> bool:
+    """For `is_leaf`, since a `Padded` is a pytree."""
+    return isinstance(x, Padded)
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.floating)
 
 
 def numpy_dtype(code: int) -> np.dtype:

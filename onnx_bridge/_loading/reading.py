@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxops.extend import core_count, thread_limit
+from jaxops.extend import cpu
 from onnx_bridge._graph.types import HostArray
 
 _PIECE = 2**23  # bytes
@@ -23,8 +23,8 @@ def read_into(file: io.BufferedReader, places: Sequence[tuple[int, HostArray]]) 
         for start in range(0, array.nbytes, _PIECE)
     ]
     wanted = sum(len(piece) for _, piece in pieces)
-    most = thread_limit.value or _MOST_THREADS
-    if wanted > _PIECE and hasattr(os, "preadv") and (threads := min(core_count(), most)) > 1:
+    most = cpu.threads or _MOST_THREADS
+    if wanted > _PIECE and hasattr(os, "preadv") and (threads := min(cpu.cores, most)) > 1:
         # A pool refuses work once the main thread has ended.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
             if sum(pool.map(lambda each: os.preadv(file.fileno(), [each[1]], each[0]), pieces)) == wanted:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from jaxops.extend import aligned_empty
+from jaxops.extend import cpu
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._loading.reading import read_into
 
@@ -58,7 +58,7 @@ def _read_tensor(file: io.BufferedReader, field: _Field, tensor: onnx.TensorProt
         kind = ir.DataType(tensor.data_type)
         is_plain = len(raw) == 1 and not tensor.data_location and kind != ir.DataType.STRING and kind.bitwidth >= 8
         if is_plain and raw[0].end - raw[0].content == math.prod(tensor.dims) * kind.bitwidth // 8:
-            return raw[0].content, aligned_empty(tuple(tensor.dims), kind.numpy())
+            return raw[0].content, cpu.aligned_empty(tuple(tensor.dims), kind.numpy())
     file.seek(field.content)
     tensor.ParseFromString(file.read(field.end - field.content))
     return None

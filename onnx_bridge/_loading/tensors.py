@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from jaxops.extend import aligned_empty
+from jaxops.extend import cpu
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._loading.reading import read_into
@@ -57,7 +57,7 @@ def _read_external(tensor: onnx.TensorProto, model_path: Path | None) -> HostArr
     if (size := file.stat().st_size) < offset + needed:
         raise ValueError(f"{subject} is short: the file has {size} bytes, and {offset + needed} are needed")
     # Read, not mapped: a mapping would hold a file descriptor for each tensor, and change if the file did.
-    data = aligned_empty((needed,), np.dtype(np.uint8))
+    data = cpu.aligned_empty((needed,), np.dtype(np.uint8))
     try:
         with file.open("rb") as opened:
             read_into(opened, [(offset, data)])

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.extend import Rule, elementwise, is_float, widened
+from jaxops.extend import elementwise, widened
 from onnx_bridge._graph.inputs import Weight
+from onnx_bridge._graph.registry import Rule
 from onnx_bridge._graph.traits import Trait
+from onnx_bridge._graph.types import is_float
 
 
 class _Elementwise(TypedDict):

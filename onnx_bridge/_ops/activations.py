@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.extend import activation, check_choice, elementwise, equal, is_float, same_shape, widened
+from jaxops.extend import activation, check_choice, elementwise, equal, same_shape, widened
 from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.traits import Trait
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._ops._elementwise import ELEMENTWISE, on_floats, same_type
 
 

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.extend import FEW, exact_divide, is_float, power, rounded, widened
+from jaxops.extend import Constant, exact_divide, rounded, widened
 from onnx_bridge._graph.inputs import Frozen, PlainWeight
 from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._ops._elementwise import ELEMENTWISE, same_type
+from onnx_bridge._ops._powers import power
 from onnx_bridge._tracing import trace
 
 
@@ -18,7 +20,7 @@ def _rounded_if_mergeable(total: Array) -> Array:
     """XLA reorders a sum only to join its constants. A session's weights are arguments, so a bias needs no guard."""
     state = trace.current()
     constants = [x for x in state.inputs if isinstance(x, np.ndarray)]
-    return rounded(total) if any(x.size <= FEW or not state.can_cut for x in constants) else total
+    return rounded(total) if any(x.size <= Constant.FEW or not state.can_cut for x in constants) else total
 
 
 def _add(a: Array, b: Array) -> Array:

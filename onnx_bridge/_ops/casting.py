@@ -5,12 +5,12 @@ import onnx
 from jax import Array
 
 import jaxops
-from jaxops.extend import decode_float6, encode_float6, reinterpret
 from onnx_bridge._graph.inputs import Tensor, Value
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import FLOAT6, Float6Array, numpy_dtype
 from onnx_bridge._ops._elementwise import ELEMENTWISE
+from onnx_bridge._ops._float6 import decode_float6, encode_float6
 from onnx_bridge._tracing.evaluator import device_value
 
 
@@ -41,4 +41,4 @@ def bit_cast(x: Array, *, to: int) -> Array:
     dtype = numpy_dtype(to)
     if to == onnx.TensorProto.STRING or dtype in FLOAT6 or x.dtype in FLOAT6:
         raise ValueError(f"it cannot reinterpret {x.dtype} as {onnx.TensorProto.DataType.Name(to).lower()}")
-    return reinterpret(x, dtype)
+    return jaxops.bitcast(x, dtype)

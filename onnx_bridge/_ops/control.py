@@ -11,31 +11,14 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxops import concatenate, expand_dims
-from jaxops.extend import (
-    AnyArray,
-    Dim,
-    Size,
-    ancestors,
-    cond,
-    equal,
-    hint,
-    is_float,
-    is_padded,
-    maximum,
-    on_device,
-    padded,
-    raw,
-    refit,
-    reserve,
-    scan,
-    while_loop,
-)
+from jaxops.extend import Dim, Size, apply, cond, equal, on_device, padded, raw, reserve, scan, while_loop
 from onnx_bridge._graph import limits
 from onnx_bridge._graph.errors import BridgeError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, never_exits
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.traits import Trait
+from onnx_bridge._graph.types import AnyArray, is_float, is_padded
 from onnx_bridge._tracing import trace
 from onnx_bridge._tracing.evaluator import Values, describe, device_value, evaluate
 from onnx_bridge._tracing.forward_only import forward_only
@@ -79,7 +62,7 @@ class _Form:
         ):
             raise _Mismatch(f"({self._described}) against ({other._described})")
         return [
-            refit(x, capacities).astype(dtype)
+            raw(padded(x, capacities)).astype(dtype)
             for x, (_, capacities, dtype) in zip(other.arrays, self._types, strict=True)
         ]
 
@@ -87,9 +70,10 @@ class _Form:
 def _refuse_inner_sizes(results: Sequence[Value], outer: Collection[int]) -> None:
     """A size that the device finds inside a `lax` branch or loop cannot leave it. `outer` has those found before."""
     sources = trace.current().sources
-    for size in ancestors(size for leaf in jax.tree.leaves(list(results), is_padded) for size in leaf.shape):
-        if size.index in sources and size.index not in outer:
-            raise InputError(f"the size of a result is computed inside it, at {sources[size.index].origin}")
+    sizes = [size for x in jax.tree.leaves(list(results), is_padded) for size in x.shape if isinstance(size, Size)]
+    for index in sorted(root.index for size in sizes for root in size.roots()):
+        if index in sources and index not in outer:
+            raise InputError(f"the size of a result is computed inside it, at {sources[index].origin}")
 
 
 def _run(graph: Graph, inputs: Sequence[Value], values: Values) -> list[Value]:
@@ -239,8 +223,8 @@ def loop(
         iteration = _Iteration(body, carried, values, obeys)
         if jax.export.is_symbolic_dim(trips):
             return iteration.scan(cast(int, trips), jax.core.max_dim(trips, 0), condition)
-        if trips is not None and state.trips * hint(trips) <= limits.INLINE_TRIPS and given is None:
-            count, capacity = reserve(maximum(trips, 0))
+        if trips is not None and state.trips * getattr(trips, "hint", trips) <= limits.INLINE_TRIPS and given is None:
+            count, capacity = reserve(apply("max", trips, 0))
             outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)
             try:
                 return iteration.scan(count, capacity, condition)

@@ -3,10 +3,10 @@
 import numpy as np
 
 import jaxops
-from jaxops.extend import gather_as_slice, normalize_axis
+from jaxops.extend import normalize_axis
 from onnx_bridge._graph.inputs import Tensor, Weight
 from onnx_bridge._graph.registry import op
-from onnx_bridge._ops._indices import check_range, checked_indices, checked_tuples
+from onnx_bridge._ops._indices import check_range, checked_indices, checked_tuples, gather_as_slice
 
 
 @op("Gather")

@@ -7,9 +7,10 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.extend import elementwise, is_float
+from jaxops.extend import elementwise
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._ops._elementwise import ELEMENTWISE, require_bool, require_integer, same_type
 from onnx_bridge._tracing.evaluator import device_value
 from onnx_bridge._tracing.values import SizeArray

@@ -5,9 +5,10 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import elementwise, is_float, same_shape, widened
+from jaxops.extend import elementwise, same_shape, widened
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._ops._elementwise import require_float, require_integer, same_type
 from onnx_bridge._ops._indices import check_range
 

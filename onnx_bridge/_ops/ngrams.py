@@ -6,11 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from jax import Array
 
-from jaxops.extend import check_choice, count_grams
+from jaxops.extend import check_choice
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import HostArray
+from onnx_bridge._ops._gram_counts import count_grams
 from onnx_bridge._ops.ml.lookup import find
 
 Gram = tuple[int, ...]

@@ -6,15 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from jaxops.extend import (
-    Dim,
-    agree,
-    normalize_axis,
-    reshaped,
-    resolved,
-    same_shape,
-    widened_floats,
-)
+from jaxops.extend import Dim, Shape, normalize_axis, resolved, same_shape, widened
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
@@ -55,7 +47,7 @@ def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, output_count: int
 ) -> Tensor | tuple[Tensor, ...]:
     axes = _trailing(x, axis)
-    wide = same_shape(widened_floats, x)
+    wide = same_shape(widened, x, floats_only=True)
     y = jaxops.rms_norm(x if x.dtype == scale.dtype else wide, scale, axis=axes, epsilon=epsilon).astype(scale.dtype)
     if output_count == 1:
         return y
@@ -97,8 +89,8 @@ def reshaped_instance_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     """InstanceNormalization in the shape `inner`, with the result in the shape `outer`. Mostly those make groups."""
-    grouped = reshaped(x.shape, listed(inner), allowzero[0])
-    final = reshaped(grouped, listed(outer), allowzero[1])
+    grouped = Shape(x.shape).reshaped(listed(inner), allowzero[0])
+    final = Shape(grouped).reshaped(listed(outer), allowzero[1])
     if scale.shape == bias.shape == (groups := _groups(x.shape, grouped, final),):
         each = [jnp.repeat(weight, int(x.shape[1]) // groups) for weight in (scale, bias)]
         return jaxops.group_norm(x, *each, groups=groups, epsilon=epsilon)
@@ -111,7 +103,7 @@ def _groups(shape: Sequence[Dim], grouped: Sequence[Dim], final: Sequence[Dim]) 
         return -1
     groups, channels = resolved(grouped[1]), resolved(shape[1])
     divides = isinstance(groups, int) and isinstance(channels, int) and 0 < groups <= channels and not channels % groups
-    return int(groups) if divides and agree([grouped[0], *final], [shape[0], *shape]) else -1
+    return int(groups) if divides and Shape([grouped[0], *final]).agrees([shape[0], *shape]) else -1
 
 
 @op("LpNormalization")

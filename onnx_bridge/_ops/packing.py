@@ -6,11 +6,11 @@ from jax import Array
 from onnx import TensorProto
 
 import jaxops
-from jaxops.extend import GGUF_FORMATS, decode_gguf
 from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
 from onnx_bridge._graph.types import device_dtype, numpy_dtype
+from onnx_bridge._ops._gguf import FORMATS, decode_gguf
 from onnx_bridge._tracing import trace
 
 
@@ -47,7 +47,7 @@ def dequantize_packed(
     b: Builder, x: str, *, format: str, shape: tuple[int, ...], output_dtype: int = TensorProto.FLOAT
 ) -> str:
     family, _, name = format.partition(":")
-    if family != "gguf" or name not in GGUF_FORMATS:
+    if family != "gguf" or name not in FORMATS:
         raise NotImplementedError(f"the format {format!r} is unknown")
     if not jnp.issubdtype(dtype := numpy_dtype(output_dtype), jnp.floating) or dtype.itemsize < 2:
         raise ValueError(f"output_dtype must be a float type of at least 16 bits, got {dtype}")

@@ -3,7 +3,7 @@
 from jax import Array
 
 import jaxops
-from jaxops.extend import normalize_axes
+from jaxops.extend import Shape
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._tracing.resolve import listed
@@ -19,7 +19,7 @@ def pad(
     mode: str = "constant",
     value: float = 0,
 ) -> Tensor:
-    chosen, amounts = range(x.ndim) if axes is None else normalize_axes(listed(axes), x.ndim), listed(pads)
+    chosen, amounts = range(x.ndim) if axes is None else Shape(x.shape).axes(listed(axes)), listed(pads)
     if len(amounts) != 2 * len(chosen):
         raise ValueError(f"pads must have {2 * len(chosen)} elements, got {len(amounts)}")
     if constant_value is not None and constant_value.size > 1:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import jaxops
-from jaxops.extend import Window
 from onnx_bridge._graph.inputs import Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._indices import check_range
@@ -103,10 +102,8 @@ def max_unpool(
 ) -> Tensor:
     if not x.ndim == indices.ndim == len(kernel_shape) + 2:
         raise ValueError(f"a kernel of {kernel_shape} does not suit values {x.shape} and indices {indices.shape}")
-    if output_shape is None:
-        shape = [*x.shape[:2], *Window.checked(kernel_shape, strides or 1, 1, pads or 0).transposed_sizes(x.shape[2:])]
-    elif len(shape := listed(output_shape)) != x.ndim:
+    if (shape := listed(output_shape)) is not None and len(shape) != x.ndim:
         raise ValueError(f"output_shape must have {x.ndim} elements, got {shape}")
-    y = jaxops.max_unpool(x, indices, shape)
+    y = jaxops.max_unpool(x, indices, shape, kernel=kernel_shape, strides=strides or 1, pads=pads or 0)
     check_range(indices, math.prod(y.shape), "index {value} is outside the result, which has {limit} elements")
     return y

@@ -5,11 +5,12 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops
-from jaxops.extend import activation, decode_float6, encode_float6, same_shape
+from jaxops.extend import activation, same_shape
 from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import FLOAT6, Float6Array, device_dtype, numpy_dtype
 from onnx_bridge._ops._elementwise import ELEMENTWISE
+from onnx_bridge._ops._float6 import decode_float6, encode_float6
 
 
 def _numbers(x: Tensor | Float6Array) -> Tensor:

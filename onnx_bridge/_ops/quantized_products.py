@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import elementwise, equal, is_one
+from jaxops.extend import Shape, elementwise, equal
 from onnx_bridge._graph.inputs import Frozen, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._windows import Ints, check_kernel_shape, window_options
@@ -56,7 +56,7 @@ def _single(parameter: Array, name: str) -> Array:
 
 def _per_line(parameter: Tensor, codes: Tensor, axis: int, name: str) -> Tensor:
     """One number, or one for each row (`axis` -2) or column (-1) of `codes`, shaped to broadcast."""
-    if all(map(is_one, given := parameter.shape)):
+    if not Shape(given := parameter.shape).without_leading_ones():
         return jaxops.reshape(parameter, ())
     parameter = jaxops.expand_dims(parameter, -3 - axis) if parameter.ndim == 1 else parameter
     sizes = zip(parameter.shape[::-1], codes.shape[::-1], strict=False)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from jaxops.extend import is_float, normalize_axis, same_shape, widened
+from jaxops.extend import normalize_axis, same_shape, widened
 from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._tracing.resolve import listed
 
 Reduction = Callable[..., Tensor]  # called as `reduce(x, axes, keepdims=)`

@@ -9,11 +9,11 @@ import onnx
 from jax import Array
 
 import jaxops
-from jaxops.extend import aware, is_float, same_shape, widened
+from jaxops.extend import aware, same_shape, widened
 from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
-from onnx_bridge._graph.types import device_dtype
+from onnx_bridge._graph.types import device_dtype, is_float
 from onnx_bridge._ops._elementwise import require_float
 from onnx_bridge._tracing import trace
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import coordinates, find_groups, find_kept, find_true, normalize_axis, resolved
+from jaxops.extend import Selection, normalize_axis, resolved
 from onnx_bridge._graph.inputs import Frozen, PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
@@ -35,7 +35,7 @@ def _flattened(b: Builder, x: str) -> str:
 
 @op("jaxops::Unravel", differentiable=False)
 def unravel_positions(positions: Tensor, shape: Array) -> Tensor:
-    return coordinates(positions, list(shape))
+    return jaxops.unravel_index(positions, list(shape))
 
 
 @op("jaxops::TruePositions", numbers_from_text=True, differentiable=False)
@@ -43,7 +43,7 @@ def true_positions(x: Tensor, *, vector: bool = False) -> tuple[Array, Array, Ar
     """The flat positions of what is not zero, their number, and the shape that they are positions in."""
     if vector and x.ndim != 1:
         raise ValueError(f"the condition must have 1 dimension, got {x.ndim}")
-    positions, count, shape = find_true(x)
+    positions, count, shape = Selection.of_nonzero(x)
     return positions, count, jnp.array(shape, int)
 
 
@@ -61,7 +61,8 @@ def compress(b: Builder, x: str, condition: str, *, axis: int | None = None) -> 
 
 @op("jaxops::GroupSlices", numbers_from_text=True, differentiable=False)
 def group_slices(x: Tensor, *, axis: int, ascending: bool) -> tuple[Array, Tensor, Array, Array]:
-    return find_groups(x, normalize_axis(axis, x.ndim), ascending)
+    first, inverse, counts = Selection.of_distinct(x, normalize_axis(axis, x.ndim), ascending)
+    return first.positions, inverse, counts, first.length
 
 
 @rewrite("Unique", since=11)
@@ -86,7 +87,7 @@ def find_kept_boxes(
         if scalar is not None and math.prod(scalar.shape) != 1:
             raise ValueError(f"the limit and the thresholds must be scalars, got shape {scalar.shape}")
     trace.require((iou >= 0) & (iou <= 1), 0, "iou_threshold must be between 0 and 1")
-    positions, count, shape = find_kept(boxes, scores, limit, iou, threshold, center=center)
+    positions, count, shape = Selection.of_boxes(boxes, scores, limit, iou, threshold, center=center)
     return positions, count, jnp.array(shape, int)
 
 

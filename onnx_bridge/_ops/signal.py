@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import frequency_bins, stft_without_zeros
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._graph.types import device_dtype
+from onnx_bridge._ops._empty_bins import stft_without_zeros
 from onnx_bridge._ops._indices import check_range
 
 
@@ -86,6 +86,6 @@ def mel_weight_matrix(
 ) -> Tensor:
     length, edges = dft_length.item(), (lower_edge_hertz, upper_edge_hertz)
     weights = jaxops.mel_filters(num_mel_bins.item(), length, sample_rate, *edges, dtype=device_dtype(output_datatype))
-    bins = frequency_bins(jnp.stack([edge.reshape(()) for edge in edges]), length, sample_rate)
+    bins = jaxops.frequency_bins(jnp.stack([edge.reshape(()) for edge in edges]), length, sample_rate)
     check_range(bins, weights.shape[0], "an edge is in bin {value}, outside the {limit} bins")
     return weights

@@ -6,10 +6,10 @@ from typing import TypedDict
 import numpy as np
 
 import jaxops
-from jaxops.extend import Rule, aware, normalize_axis, reshaped
+from jaxops.extend import Shape, aware, normalize_axis
 from onnx_bridge._graph.inputs import HostValue, Sizes, Tensor, Value
 from onnx_bridge._graph.nodes import Builder
-from onnx_bridge._graph.registry import op, rewrite
+from onnx_bridge._graph.registry import Rule, op, rewrite
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops._elementwise import same_type
@@ -64,7 +64,7 @@ def move_axis(x: Tensor, *, source: int, destination: int) -> Tensor:
 
 @op("Reshape")
 def reshape_to(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Tensor:
-    return jaxops.reshape(x, reshaped(x.shape, listed(shape), allowzero))
+    return jaxops.reshape(x, Shape(x.shape).reshaped(listed(shape), allowzero))
 
 
 @op("Flatten")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.extend import activation, is_float, rounded, widened
+from jaxops.extend import activation, rounded, widened
 from onnx_bridge._graph.registry import op
+from onnx_bridge._graph.types import is_float
 from onnx_bridge._ops._elementwise import ELEMENTWISE, on_floats
 
 

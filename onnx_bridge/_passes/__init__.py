@@ -1,6 +1,6 @@
 """Rewrites of the graph that are done once, at load. Each pass changes a `Model` in place."""
 
-from jaxops.extend import uses_own_kernels
+from jaxops.extend import cpu
 from onnx_bridge._graph.nodes import Model
 from onnx_bridge._passes.attention import recognise_attention
 from onnx_bridge._passes.cleanup import drop_unused, merge_duplicates
@@ -36,9 +36,9 @@ def optimize(model: Model, *, compile_constants: bool = True, merge_weights: boo
     for recognise in (recognise_normalizations, recognise_gelu, recognise_gates, recognise_rotary, recognise_attention):
         recognise(model)
     if merge_weights:
-        if uses_own_kernels():
+        if cpu.uses_own_kernels:
             widen_convolutions(model)
         fold_into_convolutions(model)
-        if not uses_own_kernels():  # our kernels start at no cost, and take each projection's bias with them
+        if not cpu.uses_own_kernels:  # our kernels start at no cost, and take each projection's bias with them
             merge_projections(model)
     absorb_borders(model)

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from jaxops.extend import is_float
 from onnx_bridge._graph.nodes import Builder, Model, Node
-from onnx_bridge._graph.types import numpy_dtype
+from onnx_bridge._graph.types import is_float, numpy_dtype
 from onnx_bridge._ops.attention.recognised import Original
-from onnx_bridge._ops.attention.score_steps import ABSORBING, Step
+from onnx_bridge._ops.attention.score_steps import ABSORBING, ScoreOp
 from onnx_bridge._passes.index import Index, replace_nodes
 from onnx_bridge._passes.scalars import either_order, scalar, scaling
 
@@ -33,7 +32,7 @@ class _Trail:
     nodes: list[Node] = dataclasses.field(default_factory=list)  # in the order in which they run
     scale: float = 1.0
     casts: list[np.dtype] = dataclasses.field(default_factory=list)
-    steps: list[tuple[Step, str]] = dataclasses.field(default_factory=list)  # in order too, with their operands
+    steps: list[tuple[ScoreOp, str]] = dataclasses.field(default_factory=list)  # in order too, with their operands
 
     def next(self, *kinds: str) -> Node | None:
         """The node that makes the value, if only the nodes walked so far use its elements."""
@@ -44,7 +43,7 @@ class _Trail:
         self.nodes.insert(0, node)
         self.name = name
 
-    def after(self, node: Node, name: str, step: Step, operand: str = "") -> "_Trail":
+    def after(self, node: Node, name: str, step: ScoreOp, operand: str = "") -> "_Trail":
         """A copy that has taken one more step."""
         steps = [(step, operand), *self.steps]
         return dataclasses.replace(self, name=name, nodes=[node, *self.nodes], casts=[*self.casts], steps=steps)
@@ -69,14 +68,14 @@ def _attention(index: Index, b: Builder, node: Node) -> str | None:
         return None
     trail = _Trail(index, node.inputs[0], [node])
     if regroup := trail.take_casts().next("Reshape"):
-        trail = trail.after(regroup, regroup.inputs[0], Step("regroup"), regroup.outputs[0])
+        trail = trail.after(regroup, regroup.inputs[0], ScoreOp("regroup"), regroup.outputs[0])
     clears_nan = _take_nan_guard(trail.take_casts())
     cleared = "" if clears_nan else _take_clearing(trail)
     if (softmax := trail.take_casts().next("Softmax")) is None:
         return None
     default_axis = next(each.default for each in softmax.op.parameters if each.name == "axis")
     axis, later = softmax.attributes.get("axis", default_axis), len(trail.steps)
-    if (found := _back_to_product(trail.after(softmax, softmax.inputs[0], Step("softmax", axis)))) is None:
+    if (found := _back_to_product(trail.after(softmax, softmax.inputs[0], ScoreOp("softmax", axis)))) is None:
         return None
     trail, product = found
     if cleared:
@@ -104,14 +103,14 @@ def _attention(index: Index, b: Builder, node: Node) -> str | None:
     )
 
 
-def _clearing_step(steps: Sequence[tuple[Step, str]], condition: str) -> Step:
+def _clearing_step(steps: Sequence[tuple[ScoreOp, str]], condition: str) -> ScoreOp:
     """How to zero the weights where `condition` holds, if `steps` came before the softmax."""
     if not steps or (steps[-1][0].kind, steps[-1][1]) != ("hide", condition):
-        return Step("clear")
+        return ScoreOp("clear")
     number = steps[-1][0].number
     if number == -math.inf or all(step.kind in ("divide", "regroup") for step, _ in steps[:-1]):
-        return Step("clear hidden")
-    return Step("clear tied", number)  # a second mask can bring the other keys just as low
+        return ScoreOp("clear hidden")
+    return ScoreOp("clear tied", number)  # a second mask can bring the other keys just as low
 
 
 def _take_nan_guard(trail: _Trail) -> bool:
@@ -154,22 +153,24 @@ def _back_to_product(trail: _Trail) -> tuple[_Trail, Node] | None:
     return next(filter(None, ways), None)
 
 
-def _as_steps(index: Index, node: Node) -> Iterator[tuple[str, Step, str]]:
+def _as_steps(index: Index, node: Node) -> Iterator[tuple[str, ScoreOp, str]]:
     """The ways to read `node` as a step: the input that holds the scores, the step, and its operand."""
     if node.kind == "Reshape":
-        yield node.inputs[0], Step("regroup"), node.outputs[0]
+        yield node.inputs[0], ScoreOp("regroup"), node.outputs[0]
     elif node.kind == "Div" and not node.attributes:
-        yield node.inputs[0], Step("divide"), node.inputs[1]
+        yield node.inputs[0], ScoreOp("divide"), node.inputs[1]
     elif node.kind == "Add":
-        yield from ((scores, Step("add"), bias) for scores, bias in either_order(node) if scores != bias)
+        yield from ((scores, ScoreOp("add"), bias) for scores, bias in either_order(node) if scores != bias)
     elif node.kind == "Max":
-        yield from ((scores, Step("floor"), least) for scores, least in either_order(node) if _absorbing(index, least))
+        yield from (
+            (scores, ScoreOp("floor"), least) for scores, least in either_order(node) if _absorbing(index, least)
+        )
     elif node.kind == "Where":
         condition, if_true, if_false = node.inputs
         if number := _absorbing(index, if_true):
-            yield if_false, Step("hide", number), condition
+            yield if_false, ScoreOp("hide", number), condition
         elif number := _absorbing(index, if_false):
-            yield if_true, Step("show", number), condition
+            yield if_true, ScoreOp("show", number), condition
 
 
 def _absorbing(index: Index, name: str) -> float | None:

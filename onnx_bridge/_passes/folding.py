@@ -9,14 +9,13 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import is_padded
 from onnx_bridge._graph.errors import BridgeError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import FOLDED_GROWTH
 from onnx_bridge._graph.nodes import Graph, Model, Node
 from onnx_bridge._graph.registry import OPERATORS
 from onnx_bridge._graph.traits import Trait
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import HostArray, is_padded
 from onnx_bridge._passes.weight_kernels import fold_in_numpy
 from onnx_bridge._tracing.evaluator import device_value, evaluate
 from onnx_bridge._tracing.host import run_on_host

@@ -33,7 +33,7 @@ _CHUNK_SECONDS = 0.05  # how long a compiled loop runs before the host looks for
 class Runnable(Protocol):
     """What a host step needs of a `Program`, which is itself made of steps."""
 
-    steps: list["Step"]
+    steps: list["Segment"]
 
     def run(self, inputs: Mapping[str, Value], call: Call) -> list[Value]: ...
 
@@ -96,7 +96,7 @@ class HostStep:
         return run
 
 
-Step: TypeAlias = Stage | HostStep
+Segment: TypeAlias = Stage | HostStep
 
 
 class TextStep(HostStep):

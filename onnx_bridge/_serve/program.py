@@ -18,13 +18,13 @@ from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph, Node
 from onnx_bridge._graph.traits import Trait
 from onnx_bridge._serve.forecast import Forecast
-from onnx_bridge._serve.host_steps import Step, host_step
+from onnx_bridge._serve.host_steps import Segment, host_step
 from onnx_bridge._serve.repeat import Repeat
 from onnx_bridge._serve.stage import Stage
 from onnx_bridge._tracing.trace import NeedsCut
 
 # Each step with the values that nothing after it reads, so that their memory is freed on the way.
-_Schedule: TypeAlias = Sequence[tuple[Step, frozenset[str]]]
+_Schedule: TypeAlias = Sequence[tuple[Segment, frozenset[str]]]
 
 
 class Program:
@@ -32,7 +32,7 @@ class Program:
         self.graph, self._environment, self._facts = graph, environment, facts
         self._forced: dict[Node, str] = {}
         self._lock = threading.Lock()
-        self.steps: list[Step] = []
+        self.steps: list[Segment] = []
         if environment.store is not None:
             self._digest = digest(described([graph.inputs, graph.outputs, sorted(facts.cheap), sorted(facts.text)]))
             cuts = environment.store.cuts(self._digest)
@@ -56,7 +56,7 @@ class Program:
         self.steps = steps
         self._schedule: _Schedule = schedule[::-1]
 
-    def _step(self, plan: StagePlan | HostPlan) -> Step:
+    def _step(self, plan: StagePlan | HostPlan) -> Segment:
         return (
             Stage(plan, self._environment)
             if isinstance(plan, StagePlan)
@@ -92,7 +92,7 @@ class Program:
         steps = self.steps
         return steps[0].repeat if len(steps) == 1 and isinstance(steps[0], Stage) else None
 
-    def _remainder(self, steps: Sequence[Step], values: Mapping[str, Value]) -> "Program":
+    def _remainder(self, steps: Sequence[Segment], values: Mapping[str, Value]) -> "Program":
         """A program for `steps` alone, to finish a run that cannot start again, because its inputs were donated."""
         left = {node for step in steps for node in (step.plan.nodes if isinstance(step, Stage) else [step.plan.node])}
         graph = Graph(list(values), self.graph.outputs, [node for node in self.graph.nodes if node in left])

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 
 import jax
 
-from jaxops.extend import NeedsExact, is_padded
+from jaxops.extend import NeedsExact
 from onnx_bridge._compile.arguments import Arguments, Outline
 from onnx_bridge._compile.capacities import Fit
 from onnx_bridge._compile.code import Code
@@ -29,7 +29,7 @@ from onnx_bridge._compile.values import start_fetching
 from onnx_bridge._graph.errors import BridgeError, ExecutionError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Graph
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import HostArray, is_padded
 from onnx_bridge._serve.background import Job, log
 from onnx_bridge._serve.executable_cache import ExecutableCache, Statistics
 from onnx_bridge._serve.forecast import MOST_WORK, Forecast

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops import Padded, ScheduleError
-from jaxops.extend import NeedsExact, Size, aware, harmless, is_padded, on_device, raw, require_static
+from jaxops.extend import NeedsExact, Size, aware, harmless, on_device, raw, require_static
 from onnx_bridge._graph.errors import BridgeError, ExecutionError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import check_tensor_size
@@ -16,7 +16,7 @@ from onnx_bridge._graph.nodes import Node
 from onnx_bridge._graph.registry import Attributes
 from onnx_bridge._graph.signals import reraise_if_from_handler
 from onnx_bridge._graph.traits import Trait
-from onnx_bridge._graph.types import Float6Array, HostArray
+from onnx_bridge._graph.types import Float6Array, HostArray, is_padded
 from onnx_bridge._tracing import device_types, trace
 from onnx_bridge._tracing.host import run_on_host
 from onnx_bridge._tracing.trace import NeedsCut

@@ -6,23 +6,14 @@ declares them as the operators' host forms.
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import TypeAlias, cast
 
 import numpy as np
 
-from jaxops.extend import (
-    Number,
-    apply,
-    normalize_axes,
-    normalize_axis,
-    permutation,
-    range_length,
-    reshaped,
-    slice_ranges,
-    split_sizes,
-)
+from jaxops.extend import Shape, apply, normalize_axis
 from onnx_bridge._graph.errors import IndexOutOfRangeError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.limits import HOST_ELEMENTS
@@ -32,7 +23,7 @@ from onnx_bridge._graph.traits import HostForm, Trait
 from onnx_bridge._graph.types import HostArray, numpy_dtype
 from onnx_bridge._tracing import resolve
 from onnx_bridge._tracing.resolve import listed
-from onnx_bridge._tracing.values import HostTensor, SizeArray, size_array
+from onnx_bridge._tracing.values import HostTensor, Number, SizeArray, size_array
 
 Check: TypeAlias = Callable[[Sequence[int]], None]  # refuses a result whose shape is too large for the host
 Result: TypeAlias = HostTensor | tuple[HostTensor, ...] | NotImplementedType
@@ -56,7 +47,8 @@ def _slice(
     x: HostArray, starts: HostArray, ends: HostArray, axes: HostArray | None = None, steps: HostArray | None = None
 ) -> HostArray:
     window = [slice(None)] * x.ndim
-    for axis, picked in slice_ranges(x.shape, listed(starts), listed(ends), listed(steps), listed(axes)).items():
+    ranges = Shape(x.shape).slice_ranges(listed(starts), listed(ends), listed(steps), listed(axes))
+    for axis, picked in ranges.items():
         window[axis] = (
             slice(picked.start, None if picked.stop < 0 else picked.stop, picked.step) if picked else slice(0)
         )
@@ -66,7 +58,7 @@ def _slice(
 def _split(
     x: HostArray, split: HostArray | None = None, *, axis: int = 0, num_outputs: int = 0, output_count: int
 ) -> tuple[HostArray, ...]:
-    sizes = split_sizes(x.shape[axis], listed(split), output_count)
+    sizes = Shape(x.shape).split(axis, listed(split), output_count)
     return tuple(np.split(x, np.array(sizes[:-1], int).cumsum(), axis))
 
 
@@ -80,12 +72,12 @@ _MOVERS: dict[str, tuple[Callable[..., HostArray | tuple[HostArray, ...]], int |
     "Expand": (lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, listed(shape))), 1),
     "Flatten": (lambda x, *, axis=1: x.reshape(resolve.flattened(x.shape, axis)), 1),
     "Gather": (_gather, 1),
-    "Reshape": (lambda x, shape, *, allowzero=0: x.reshape(reshaped(x.shape, listed(shape), allowzero)), 1),
+    "Reshape": (lambda x, shape, *, allowzero=0: x.reshape(Shape(x.shape).reshaped(listed(shape), allowzero)), 1),
     "Slice": (_slice, 1),
     "Split": (_split, 1),
     "Squeeze": (lambda x, axes=None: x.reshape(resolve.squeezed(x.shape, listed(axes))), 1),
-    "Transpose": (lambda x, *, perm=None: x.transpose(permutation(x.ndim, perm)), 1),
-    "Unsqueeze": (lambda x, axes: np.expand_dims(x, normalize_axes(axes.ravel(), x.ndim + axes.size)), 1),
+    "Transpose": (lambda x, *, perm=None: x.transpose(Shape(x.shape).permutation(perm)), 1),
+    "Unsqueeze": (lambda x, axes: x.reshape(Shape(x.shape).unsqueezed(listed(axes))), 1),
 }
 
 
@@ -247,8 +239,9 @@ def _range(check: Check, start: HostTensor, limit: HostTensor, delta: HostTensor
     bounds = [x.item() for x in (start, limit, delta) if isinstance(x, np.ndarray)]
     if start.dtype.kind != "i" or len(bounds) < 3 or bounds[2] == 0:
         return NotImplemented
-    check([int(range_length(*bounds))])
-    return np.array(range(*bounds), start.dtype)
+    values = range(*bounds)
+    check([len(values[: sys.maxsize])])
+    return np.array(values, start.dtype)
 
 
 def _reduce(

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar, overload
 
-from jaxops.extend import AnyArray, Dim, NeedsExact, Size, equal, hint, normalize_axis, split_sizes
-from onnx_bridge._graph.types import HostArray
+from jaxops.extend import Dim, NeedsExact, Shape, Size, equal, normalize_axis
+from onnx_bridge._graph.types import AnyArray, HostArray
 
 Shaped = TypeVar("Shaped", bound=AnyArray)
 
@@ -26,7 +26,7 @@ def flattened(shape: Sequence[Dim], axis: int) -> list[Dim]:
 
 def joined_operands(arrays: Sequence[Shaped], axis: int) -> Sequence[Shaped]:
     """Concat's operands, less the empty ones that do not fit the rest, such as a cache that starts as [0, 0]."""
-    shapes = [list(map(hint, x.shape)) for x in arrays]
+    shapes = [Shape(x.shape).traced_with() for x in arrays]
     full = next((shape for shape in shapes if 0 not in shape), None)
     if full is None:
         return arrays
@@ -44,7 +44,7 @@ def joined_operands(arrays: Sequence[Shaped], axis: int) -> Sequence[Shaped]:
 def sequence_sizes(total: Dim, split: HostArray | None) -> Sequence[Dim]:
     """The lengths of SplitToSequence's pieces. `split` lists them, or is the length of each."""
     if split is not None and split.ndim:
-        return split_sizes(total, split.tolist(), split.size)
+        return Shape([total]).split(0, split.tolist(), split.size)
     each, total = 1 if split is None else split.item(), int(total)
     if each <= 0:
         raise ValueError(f"split must be positive, got {each}")

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.extend import AnyArray, Dim, NeedsExact, Plain, Size, SizeTrace, index_range
+from jaxops.extend import Dim, Size, SizeTrace, cpu
 from onnx_bridge._graph.errors import IndexOutOfRangeError, InputError
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.nodes import Node
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import AnyArray, HostArray, Plain
 from onnx_bridge._tracing import faults
 from onnx_bridge._tracing.weights import Weights, narrowed
 
@@ -76,10 +76,10 @@ class Trace(SizeTrace):
         return self.capacities is None
 
     @contextlib.contextmanager
-    def active(self) -> Iterator["Trace"]:
+    def active(self, *, for_lowering: bool = False) -> Iterator["Trace"]:
         token = _current.set(self)
         try:
-            with super().active():
+            with super().active(for_lowering=for_lowering):
                 yield self
         finally:
             _current.reset(token)
@@ -124,7 +124,7 @@ class Trace(SizeTrace):
         self.padded_at.append((self.node, size, capacity))
 
     def assume(self, condition: Size, expected: bool) -> None:
-        source = self.sources[next(root.index for root in NeedsExact(condition).roots if root.traced)]
+        source = self.sources[next(root.index for root in condition.roots() if root.traced)]
         self.report(self.size_on_device(condition).astype(bool) == expected, Check(source, None))
 
     def report(self, ok: ArrayLike, check: Check, values: ArrayLike = 0, limit: ArrayLike = 0) -> None:
@@ -178,7 +178,7 @@ def check_indices(indices: Plain, size: Dim, axis: int) -> None:
     if not isinstance(size, (int, Size)):  # symbolic, under jax.export
         return
     if isinstance(indices, Array) and trace.can_cut and indices.size > faults.FEW:
-        indices = index_range(indices)
+        indices = cpu.index_range(indices)
     wide = indices.astype(int) if isinstance(indices, Array) else indices.astype(np.int64)
     name = trace.node.inputs[0].replace("{", "{{").replace("}", "}}")
     message = f"index {{value}} is outside axis {axis} of '{name}', which has {{limit}} elements"

@@ -9,9 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops import Padded
-from jaxops.extend import Number, resolved
+from jaxops.extend import Size, resolved
 from onnx_bridge._graph.inputs import Value
 from onnx_bridge._graph.types import Float6Array, HostArray
+
+Number: TypeAlias = Size | int | float | np.generic
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.extend import FEW, Constant
+from jaxops.extend import Constant
 from onnx_bridge._graph.types import FLOAT6, Float6Array, HostArray
 
 
@@ -17,7 +17,7 @@ class Weights:
     def to_device(self, value: HostArray) -> jax.Array | Float6Array:
         if value.dtype in FLOAT6:
             return Float6Array(jnp.asarray(value.view(np.uint8)), value.dtype)
-        if (value := narrowed(value)).size <= FEW:
+        if (value := narrowed(value)).size <= Constant.FEW:
             return jnp.asarray(value)
         return Constant(value.shape, value.dtype, self._reader(value))()
 

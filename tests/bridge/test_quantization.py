@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 import onnx_bridge
-from jaxops._ops.quantization.gguf import FORMATS, decode_gguf
+from onnx_bridge._ops._gguf import FORMATS, decode_gguf
 from tests.harness import (
     assert_same,
     check,

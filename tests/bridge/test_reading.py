@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxops.extend import thread_limit
+from jaxops._core.settings import thread_limit
 from onnx_bridge._loading import reading
 
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from jaxops.extend import current_instructions
+from jaxops.extend import cpu
 from onnx_bridge import BridgeError, ExecutionError, InferenceSession, OrtValue, _cli
 from onnx_bridge._compile import disk_cache
 from tests.bridge.processes import python
@@ -198,4 +198,4 @@ def test_huge_pages_are_asked_for_inside_a_result_and_nowhere_else():
     """,
         JAX_PLATFORMS="cpu",
     )
-    assert done.stdout == ("[True]\n" if current_instructions() != "none" else "[]\n"), done.stderr
+    assert done.stdout == ("[True]\n" if cpu.instructions != "none" else "[]\n"), done.stderr

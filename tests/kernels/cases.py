@@ -26,7 +26,7 @@ from jaxops._kernels.interface import best
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense
 from jaxops._ops.attention import attend_plain
 from jaxops._ops.cache import Decoding, decode
-from jaxops._ops.experts import prepare_experts, prepare_quantized_experts
+from jaxops._ops.experts import prepare_experts
 from jaxops._ops.quantization.weights import linear_weights
 from jaxops._primitives.constant import Constant
 from jaxops._primitives.convolutions import Convolution, IntegerConvolution
@@ -535,7 +535,7 @@ def experts(rng):
         k = 32 * (count_of_blocks := pick(rng, [1, 3, 7]))
         zero_points = pick(rng, [None, codes(rng, np.uint8, count, n, -(-count_of_blocks * bits // 8))])
         stored = codes(rng, np.uint8, count, n, k * bits // 8), floats(rng, count, n, count_of_blocks), zero_points
-        prepare = functools.partial(prepare_quantized_experts, *stored, bits=bits)
+        prepare = functools.partial(prepare_experts, *stored, bits=bits)
     else:
         prepare = functools.partial(prepare_experts, floats(rng, count, k, n))
     x, groups = floats(rng, tokens, *pick(rng, [(), (slots,)]), k), rng.integers(-1, count + 1, (tokens, slots))

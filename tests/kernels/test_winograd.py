@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 import onnx_bridge
-from jaxops.extend import uses_own_kernels
+from jaxops.extend import cpu
 from tests.harness import onnxruntime_outputs, run, run_padded, single, with_constants
 from tests.kernels.cases import needs_kernels
 
@@ -76,7 +76,7 @@ def test_only_hand_made_filters_get_the_plain_sums(rng, kernel, size, kind):
         "learned": w[-3],
         "dead": 0,
     }[kind]
-    is_plain = kind not in ("learned", "dead") or not uses_own_kernels()
+    is_plain = kind not in ("learned", "dead") or not cpu.uses_own_kernels
     model, feed = layer(x, w)
     for arguments in [with_constants(model, feed, ["x1"]), *[(model, feed)] * (len(kernel) == 2)]:
         (y,) = run(*arguments)

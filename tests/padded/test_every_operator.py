@@ -17,7 +17,15 @@ FAMILIES = {
     path.stem.removeprefix("entries_"): importlib.import_module(f"tests.padded.{path.stem}").ENTRIES
     for path in sorted(Path(__file__).parent.glob("entries_*.py"))
 }
-TAKE_NO_ARRAY = {"jit", "cosine_window", "mel_filters", "bucketed", "dynamic_operator", "dynamic_strided_slice_shape"}
+TAKE_NO_ARRAY = {
+    "cosine_window",
+    "mel_filters",
+    "prepare_experts",
+    "jit",
+    "bucketed",
+    "dynamic_operator",
+    "dynamic_strided_slice_shape",
+}
 
 
 def is_padded(x):

@@ -115,9 +115,3 @@ def target(name: str) -> str:
     library.jaxops_start(core_count())
     jax.ffi.register_ffi_target(known_as, jax.ffi.pycapsule(library.jaxops_handler), platform="cpu")
     return known_as
-
-
-def load_kernels(instructions: str) -> None:
-    """Make the kernels known to XLA, for an executable that was compiled in another process."""
-    if instructions != NONE:
-        target(INSTRUCTIONS[instructions].library)

@@ -13,9 +13,9 @@ from jaxops._core.arithmetic import exact_divide
 from jaxops._core.axes import normalize_axes
 from jaxops._core.padded import Padded, Tensor, TensorLike
 from jaxops._core.padding import on_device, padded, raw, reserve
-from jaxops._core.shapes import range_length
+from jaxops._core.shapes import Shape, range_length
 from jaxops._core.size import Dim, Number, Size, apply, hint, maximum, resolved
-from jaxops._core.slices import require_nonzero, slice_ranges
+from jaxops._core.slices import require_nonzero
 from jaxops._ops.dynamic.define import Capacity, concrete, dynamic_operator, inheriting, off_tape
 from jaxops._ops.gather import take
 from jaxops._ops.indices import as_indices, signed
@@ -33,7 +33,7 @@ def dynamic_strided_slice_shape(
     """
     sizes = [int(size) for size in shape]
     begin, end, strides = ([int(bound) for bound in np.array(each, object, ndmin=1)] for each in (begin, end, strides))
-    picked = slice_ranges(sizes, begin, end, strides, axes)
+    picked = Shape(sizes).slice_ranges(begin, end, strides, axes)
     return tuple(len(picked[axis]) if axis in picked else size for axis, size in enumerate(sizes))
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.axes import normalize_axis
+from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, padded, raw, refit, replace
+from jaxops._core.padding import as_tensor, fill, padded, raw, refit, replace
+from jaxops._core.rules import aware
 from jaxops._kernels.cpu import indexing
 from jaxops._ops.dynamic.define import Capacity, dynamic_operator, inheriting, off_tape
 from jaxops._ops.gather import take
@@ -80,12 +82,6 @@ def true_positions(mask: Array, capacity: int, fill: int = 0) -> tuple[Array, Ar
     return indexing.true_positions(mask, capacity, fill, lambda mask: _true_positions(mask, capacity, fill))
 
 
-def find_true(x: Tensor) -> tuple[Array, Array, tuple[int, ...]]:
-    """The flat positions of what is not zero, with room for all; their number; and the shape that they are in."""
-    mask = fill(x, 0).astype(bool)
-    return *true_positions(mask.ravel(), mask.size), mask.shape
-
-
 def _true_positions(mask: Array, capacity: int, fill: int) -> tuple[Array, Array]:
     dtype, words = position_dtype(mask.size + _WORD), -(-mask.size // _WORD)
     # A cumulative sum is slow in XLA, so it runs over words, and a population count does the rest.
@@ -100,8 +96,17 @@ def _true_positions(mask: Array, capacity: int, fill: int) -> tuple[Array, Array
     return positions[:capacity], counts.sum(dtype=dtype)
 
 
-def coordinates(positions: Tensor, shape: Sequence[int | Array]) -> Tensor:
-    """`unravel`, for positions that may be padded."""
+@operator(padding=aware)
+def unravel_index(positions: TensorLike, shape: Sequence[int | Array]) -> Tensor:
+    """The coordinates of flat `positions` in `shape`, with one row for each axis, as `nonzero` gives them.
+
+    The sizes may be traced. A position must be in range.
+
+    >>> jaxops.unravel_index(jnp.array([1, 5]), (2, 3))
+    Array([[0, 1],
+           [1, 2]], dtype=int32)
+    """
+    positions = as_tensor(positions)
     return padded(unravel(raw(positions), shape), (len(shape), *positions.shape))
 
 

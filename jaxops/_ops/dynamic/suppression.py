@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxops._core import control
 from jaxops._core.jit import operator
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, is_padded, match, raw, refit, require_static
+from jaxops._core.padding import fill, is_padded, raw, refit
 from jaxops._core.settings import current_platform
 from jaxops._kernels.cpu import boxes as cpu_boxes
 from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape
@@ -65,41 +65,17 @@ def _at_one_capacity(boxes: Tensor, scores: Tensor) -> tuple[Array, Array, Array
     if is_plain or (boxes.ndim, scores.ndim) not in ((2, 1), (3, 3)):
         return raw(boxes), raw(scores), False
     mismatched = (boxes.shape[-2] != scores.shape[-1]) | (boxes.shape[0] != scores.shape[0]) | (boxes.shape[-1] != 4)  # type: ignore[operator]
-    data = _without_padding(scores)
+    data = without_padding(scores)
     coordinates = 4 if is_padded(boxes, [-1]) else raw(boxes).shape[-1]
     return refit(raw(boxes), (*data.shape[:-2], data.shape[-1], coordinates)), data, mismatched
 
 
-def _without_padding(scores: Tensor) -> Array:
+def without_padding(scores: Tensor) -> Array:
     return fill(scores.astype(_working_type(scores.dtype)), np.nan)
 
 
 def _working_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
-
-
-def find_kept(
-    boxes: Tensor,
-    scores: Tensor,
-    limit: Array | np.ndarray,
-    iou: ArrayLike,
-    threshold: ArrayLike | None,
-    *,
-    center: bool,
-) -> tuple[Array, Array, tuple[int, ...]]:
-    """The flat positions of the boxes kept, with room for all; their number; and the shape that they are positions in.
-
-    A `limit` in a NumPy array bounds the room.
-    """
-    if boxes.ndim != 3 or scores.ndim != 3:
-        raise ValueError("boxes must be [batch, n, 4] and scores [batch, classes, n]")
-    require_static(boxes, [2])
-    boxes, scores = match((boxes, 0), (scores, 0))
-    boxes, scores = match((boxes, 1), (scores, 2))
-    data = _without_padding(scores)
-    most = min(max(limit.item(), 0), data.shape[2]) if isinstance(limit, np.ndarray) else data.shape[2]
-    bound = most if isinstance(limit, np.ndarray) else limit
-    return *_kept_positions(raw(boxes), data, bound, iou, threshold, most=most, center=center), data.shape
 
 
 @operator("most", "center")
@@ -108,7 +84,7 @@ def _suppress(
 ) -> tuple[Array, Array]:
     single = boxes.ndim == 2 and scores.ndim == 1
     boxes, scores = (boxes[None], scores[None, None]) if single else (boxes, scores)
-    positions, count = _kept_positions(boxes, scores, limit, iou, threshold, most=most, center=center)
+    positions, count = kept_positions(boxes, scores, limit, iou, threshold, most=most, center=center)
     return positions.astype(int) if single else unravel(positions, scores.shape).T, count
 
 
@@ -117,7 +93,7 @@ def _check_shapes(boxes: tuple[int, ...], scores: tuple[int, ...]) -> None:
         raise ValueError(f"boxes must be [batch, n, 4] and scores [batch, classes, n], got {boxes} and {scores}")
 
 
-def _kept_positions(
+def kept_positions(
     boxes: Array,
     scores: Array,
     limit: ArrayLike,

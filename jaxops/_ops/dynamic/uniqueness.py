@@ -13,7 +13,7 @@ from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Padded, Tensor, TensorLike
-from jaxops._core.padding import fill, is_padded, on_device, padded, replace
+from jaxops._core.padding import fill, is_padded, replace
 from jaxops._ops.dynamic.define import Capacity, inheriting, leading, off_tape
 from jaxops._ops.dynamic.ranking import order_keys
 from jaxops._ops.gather import take
@@ -60,12 +60,6 @@ def unique(x: TensorLike, *, axis: int | None = None, sorted: bool = True, capac
 def _unique(x: Array, size: ArrayLike, *, axis: int, ascending: bool) -> tuple[Array, ...]:
     first, inverse, counts, count = group_slices(x, size, axis, ascending)
     return take(x, jnp.where(counts > 0, first, x.shape[axis]), axis, fill=0), first, inverse, counts, count
-
-
-def find_groups(x: Tensor, axis: int, ascending: bool) -> tuple[Array, Tensor, Array, Array]:
-    """`group_slices` of an array that may be padded."""
-    first, inverse, counts, count = group_slices(fill(x, 0), on_device(x.shape[axis]), axis, ascending)
-    return first, padded(inverse, [x.shape[axis]]), counts, count
 
 
 def group_slices(x: Array, size: ArrayLike, axis: int, ascending: bool) -> tuple[Array, Array, Array, Array]:

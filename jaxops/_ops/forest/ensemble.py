@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxops._core.choices import check_choice
 from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor
-from jaxops._ops.forest.layout import LEQ, Branches, Votes, check_range, lay_out_trees
+from jaxops._ops.forest.layout import LEQ, Trees, check_range
 from jaxops._ops.forest.walk import SlotFormat, Slots, pack_slots, walk_forest
 
 _AGGREGATES = {"sum": "SUM", "mean": "AVERAGE", "min": "MIN", "max": "MAX"}
@@ -50,13 +50,14 @@ class Forest:
         starts, inner = np.cumsum(sizes) - sizes, left >= 0
         places = np.where(inner, np.cumsum(inner) - 1, -np.cumsum(~inner, dtype=np.int64))
         children = [places[(each + np.repeat(starts, sizes))[inner]] for each in (left, right)]
-        branches = Branches(np.full(inner.sum(), LEQ), features[inner], thresholds[inner], missing[inner], *children)
+        branches = Trees.Branches(
+            np.full(inner.sum(), LEQ), features[inner], thresholds[inner], missing[inner], *children
+        )
         leaves, targets = values[~inner].shape
         voters, voted = np.indices((leaves, targets)).reshape(2, -1)
-        votes = Votes(voters, voted, values[~inner].ravel())
-        self._tables, self._walk = lay_out_trees(
-            branches, places[starts], votes, leaves, targets, _AGGREGATES[aggregate], lambda *_: None
-        )
+        votes = Trees.Votes(voters, voted, values[~inner].ravel())
+        listed = Trees(branches, places[starts], votes, leaves)
+        self._tables, self._walk = listed.lay_out(targets, _AGGREGATES[aggregate], lambda *_: None)
         self._packed: dict[SlotFormat, Slots] = {}
 
     def _slots(self, packing: SlotFormat) -> Slots:

@@ -6,66 +6,73 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxops._ops.forest.walk import IDENTITIES, Tables, Walk
+
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
-IDENTITIES = {"SUM": 0.0, "AVERAGE": 0.0, "MIN": np.inf, "MAX": -np.inf}
 
 CheckSize = Callable[[Sequence[int], int], object]  # may refuse a table's shape and item size, before it is allocated
 
 
-class Branches(NamedTuple):
-    """The inner nodes. A child is the position of another branch, or `~leaf`, which is negative.
-
-    The modes from 0 to 6 test for `<=`, `<`, `>=`, `>`, `==`, `!=`, and membership of a set.
-    """
-
-    modes: np.ndarray
-    features: np.ndarray
-    thresholds: np.ndarray
-    missing_is_true: np.ndarray
-    if_true: np.ndarray
-    if_false: np.ndarray
-
-
-class Votes(NamedTuple):
-    """What the leaves add to the targets. A leaf may have any number of votes."""
-
-    leaves: np.ndarray
-    targets: np.ndarray
-    weights: np.ndarray
-
-
-class Tables(NamedTuple):
-    """Trees as slots. There is a slot for each root and two for each branch, so trees may share nodes.
-
-    From a slot, the walk goes to `successors[slot] + passed`, where the test is `x <= threshold`, or
-    `x == threshold` if the slot is marked. A leaf is its own successor, and its test never passes.
-    """
-
-    roots: np.ndarray  # [groups, trees]; the groups' results lie side by side
-    successors: np.ndarray
-    columns: np.ndarray  # times two, plus one to mark a test for equality, in a forest that has any
-    thresholds: np.ndarray
-    values: np.ndarray  # [slots, targets of a group]
-    column_features: np.ndarray
-    column_passes_nan: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True)
-class Walk:
-    """What a walk needs besides the tables.
+class Trees:
+    """A forest as lists of all its branches and votes. Each root is a branch or a leaf, numbered as a child is."""
 
-    Attributes:
-        features: how many the input must have.
-        has_equality: whether any slot is marked.
-        test_bits: the width of the largest entry of `columns`.
-    """
+    class Branches(NamedTuple):
+        """The inner nodes. A child is the position of another branch, or `~leaf`, which is negative.
 
-    features: int
-    trees: int
-    depth: int
-    has_equality: bool
-    test_bits: int
-    aggregate: str
+        The modes from 0 to 6 test for `<=`, `<`, `>=`, `>`, `==`, `!=`, and membership of a set.
+        """
+
+        modes: np.ndarray
+        features: np.ndarray
+        thresholds: np.ndarray
+        missing_is_true: np.ndarray
+        if_true: np.ndarray
+        if_false: np.ndarray
+
+    class Votes(NamedTuple):
+        """What the leaves add to the targets. A leaf may have any number of votes."""
+
+        leaves: np.ndarray
+        targets: np.ndarray
+        weights: np.ndarray
+
+    branches: Branches
+    roots: np.ndarray
+    votes: Votes
+    leaves: int
+
+    def lay_out(
+        self, targets: int, aggregate: str, check_size: CheckSize, members: np.ndarray | None = None
+    ) -> tuple[Tables, Walk]:
+        """`walk(x, tables)` then gives the scores. `members` has a set for each test of membership, and then a NaN."""
+        check_range("the mode", self.branches.modes, MEMBER + 1)
+        branches = self.branches if members is None else _without_sets(self.branches, members)
+        check_range("the target", self.votes.targets, targets)
+        check_range("the feature", branches.features, 2**30)
+        thresholds, passes_nan, children = _canonical(branches)
+        levels, trees = _levels(children), len(self.roots)
+        roots, values = _leaf_values(self, children, levels, targets, aggregate, check_size)
+        nodes = np.concatenate([roots.ravel(), children.ravel()])
+        inner, equality = nodes >= 0, np.isin(branches.modes, (EQ, NEQ))
+
+        def per_slot(of_branches: np.ndarray, of_leaves: float) -> np.ndarray:
+            return np.append(of_branches, of_leaves)[np.where(inner, nodes, -1)]
+
+        # A leaf reads feature 0 in the form in which NaN fails, which sorts first.
+        sources, columns = np.unique(np.append(2 * branches.features + passes_nan, 0), return_inverse=True)
+        columns = 2 * columns[:-1] + equality if equality.any() else columns[:-1]
+        tables = Tables(
+            roots=np.arange(roots.size, dtype=np.uint32).reshape(roots.shape),
+            successors=np.where(inner, roots.size + 2 * nodes, np.arange(len(nodes))).astype(np.uint32),
+            columns=per_slot(columns, 0).astype(np.uint32),
+            thresholds=per_slot(thresholds, np.nan),
+            values=values[np.where(inner, -1, ~nodes)],
+            column_features=(sources // 2).astype(np.int32),
+            column_passes_nan=sources % 2 == 1,
+        )
+        features, bits = int(tables.column_features.max()) + 1, int(tables.columns.max(initial=0)).bit_length()
+        return tables, Walk(features, trees, len(levels), bool(equality.any()), bits, aggregate)
 
 
 def check_range(what: str, values: np.ndarray, limit: int) -> None:
@@ -73,47 +80,7 @@ def check_range(what: str, values: np.ndarray, limit: int) -> None:
         raise ValueError(f"{what} {values[outside][0]} is outside the range from 0 to {limit - 1}")
 
 
-def lay_out_trees(
-    branches: Branches,
-    roots: np.ndarray,
-    votes: Votes,
-    leaves: int,
-    targets: int,
-    aggregate: str,
-    check_size: CheckSize,
-    members: np.ndarray | None = None,
-) -> tuple[Tables, Walk]:
-    """The arguments of `walk_tables`. `members` holds a set for each test of membership, with a NaN after each."""
-    check_range("the mode", branches.modes, MEMBER + 1)
-    branches = branches if members is None else _without_sets(branches, members)
-    check_range("the target", votes.targets, targets)
-    check_range("the feature", branches.features, 2**30)
-    thresholds, passes_nan, children = _canonical(branches)
-    levels, trees = _levels(children), len(roots)
-    roots, values = _leaf_values(roots, children, levels, votes, leaves, targets, aggregate, check_size)
-    nodes = np.concatenate([roots.ravel(), children.ravel()])
-    inner, equality = nodes >= 0, np.isin(branches.modes, (EQ, NEQ))
-
-    def per_slot(of_branches: np.ndarray, of_leaves: float) -> np.ndarray:
-        return np.append(of_branches, of_leaves)[np.where(inner, nodes, -1)]
-
-    # A leaf reads feature 0 in the form in which NaN fails, which sorts first.
-    sources, columns = np.unique(np.append(2 * branches.features + passes_nan, 0), return_inverse=True)
-    columns = 2 * columns[:-1] + equality if equality.any() else columns[:-1]
-    tables = Tables(
-        roots=np.arange(roots.size, dtype=np.uint32).reshape(roots.shape),
-        successors=np.where(inner, roots.size + 2 * nodes, np.arange(len(nodes))).astype(np.uint32),
-        columns=per_slot(columns, 0).astype(np.uint32),
-        thresholds=per_slot(thresholds, np.nan),
-        values=values[np.where(inner, -1, ~nodes)],
-        column_features=(sources // 2).astype(np.int32),
-        column_passes_nan=sources % 2 == 1,
-    )
-    features, bits = int(tables.column_features.max()) + 1, int(tables.columns.max(initial=0)).bit_length()
-    return tables, Walk(features, trees, len(levels), bool(equality.any()), bits, aggregate)
-
-
-def _canonical(branches: Branches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _canonical(branches: Trees.Branches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every test as `<=` or `==`: its threshold, whether NaN passes it, and the children on failing and passing."""
     modes, thresholds = branches.modes, branches.thresholds.astype(np.float64)
     below = np.where(thresholds == -np.inf, np.nan, np.nextafter(thresholds, -np.inf))
@@ -141,11 +108,9 @@ def _levels(children: np.ndarray) -> list[np.ndarray]:
 
 
 def _leaf_values(
-    roots: np.ndarray,
+    trees: Trees,
     children: np.ndarray,
     levels: list[np.ndarray],
-    votes: Votes,
-    leaves: int,
     targets: int,
     aggregate: str,
     check_size: CheckSize,
@@ -154,6 +119,7 @@ def _leaf_values(
 
     Where each tree votes for one target, as in boosting, a group for each target spares the rows their zeros.
     """
+    roots, votes, leaves = trees.roots, trees.votes, trees.leaves
     owners = _sole_targets(roots, children, levels, votes, leaves) if 1 < targets <= len(roots) else None
     counts = None if owners is None else np.bincount(owners, minlength=targets)
     if owners is not None and counts is not None and counts.max() * targets <= 2 * len(roots):
@@ -169,7 +135,7 @@ def _leaf_values(
 
 
 def _sole_targets(
-    roots: np.ndarray, children: np.ndarray, levels: list[np.ndarray], votes: Votes, leaves: int
+    roots: np.ndarray, children: np.ndarray, levels: list[np.ndarray], votes: Trees.Votes, leaves: int
 ) -> np.ndarray | None:
     """The one target that each tree votes for, or None if some tree votes for several."""
     # Branches count from the start of these arrays, and leaves, being negative, from the end.
@@ -181,7 +147,7 @@ def _sole_targets(
     return None if (least[roots] < most[roots]).any() else most[roots]
 
 
-def _without_sets(branches: Branches, members: np.ndarray) -> Branches:
+def _without_sets(branches: Trees.Branches, members: np.ndarray) -> Trees.Branches:
     """Replace each test for membership by a binary search of its set."""
     owners, ends = np.flatnonzero(branches.modes == MEMBER), np.isnan(members)
     if not owners.size:
@@ -192,7 +158,7 @@ def _without_sets(branches: Branches, members: np.ndarray) -> Branches:
     members = np.append(members[np.lexsort((members, numbers))], np.nan)
     sizes = np.bincount(numbers, minlength=len(owners))
     added = np.repeat(owners, np.maximum(2 * sizes - 2, 0))
-    result = Branches(*(np.concatenate([field, field[added]]) for field in branches))
+    result = Trees.Branches(*(np.concatenate([field, field[added]]) for field in branches))
     # Each node searches the members from `start` to `stop`, on behalf of an owner.
     nodes, stop, free = owners, np.cumsum(sizes), len(branches.modes)
     start = stop - sizes

@@ -1,5 +1,6 @@
 """Walking every tree for every row at once, one level at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -16,12 +17,52 @@ from jaxops._core.rules import batched
 from jaxops._core.settings import current_platform
 from jaxops._core.weights import prepared
 from jaxops._kernels.cpu import forest
-from jaxops._ops.forest.layout import IDENTITIES, Tables, Walk
 from jaxops._ops.row_blocks import in_blocks
 
 Floats = TypeVar("Floats", Array, np.ndarray)
 Table = Array | np.ndarray
 _UNROLLED_LEVELS = 32  # a turn of the loop copies the state
+IDENTITIES = {"SUM": 0.0, "AVERAGE": 0.0, "MIN": np.inf, "MAX": -np.inf}
+
+
+class Tables(NamedTuple):
+    """Trees as slots. There is a slot for each root and two for each branch, so trees may share nodes.
+
+    From a slot, the walk goes to `successors[slot] + passed`, where the test is `x <= threshold`, or
+    `x == threshold` if the slot is marked. A leaf is its own successor, and its test never passes.
+    """
+
+    roots: np.ndarray  # [groups, trees]; the groups' results lie side by side
+    successors: np.ndarray
+    columns: np.ndarray  # times two, plus one to mark a test for equality, in a forest that has any
+    thresholds: np.ndarray
+    values: np.ndarray  # [slots, targets of a group]
+    column_features: np.ndarray
+    column_passes_nan: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """What a walk needs besides the tables.
+
+    Attributes:
+        features: how many the input must have.
+        has_equality: whether any slot is marked.
+        test_bits: the width of the largest entry of `columns`.
+    """
+
+    features: int
+    trees: int
+    depth: int
+    has_equality: bool
+    test_bits: int
+    aggregate: str
+
+    def __call__(self, x: Tensor, tables: Sequence[np.ndarray]) -> Tensor:
+        """`tree_ensemble`, for the fields of the `Tables` that were laid out with it."""
+        packing = SlotFormat.for_input(x.dtype)._asdict()
+        slots = prepared(pack_slots, *tables, **packing, has_equality=self.has_equality, test_bits=self.test_bits)
+        return walk_forest(x, slots, walk=self)
 
 
 class Slots(NamedTuple):
@@ -84,13 +125,6 @@ def _threshold_ordinals(thresholds: np.ndarray, is_equality: np.ndarray, dtype: 
 def _read(table: Table | None, indices: Array) -> Array:
     assert table is not None
     return jnp.asarray(table).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def walk_tables(x: Tensor, tables: Sequence[np.ndarray], walk: Walk) -> Tensor:
-    """`tree_ensemble`, for the results of `lay_out_trees`."""
-    packing = SlotFormat.for_input(x.dtype)._asdict()
-    slots = prepared(pack_slots, *tables, **packing, has_equality=walk.has_equality, test_bits=walk.test_bits)
-    return walk_forest(x, slots, walk=walk)
 
 
 @operator("walk", padding=batched(0))

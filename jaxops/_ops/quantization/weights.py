@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.axes import normalize_axis
 from jaxops._core.jit import operator
 from jaxops._core.operation import typed
 from jaxops._core.padded import Tensor, TensorLike
@@ -210,6 +211,9 @@ def float_weights(
 def _gather_rule(
     plain: Callable[..., Array], codes: Array, indices: Tensor, *parameters: Array | None, axis: int, **options: int
 ) -> Tensor:
+    axis = normalize_axis(axis, codes.ndim)
+    for each in (codes, *parameters):
+        require_static(each)
     y = plain(codes, fill(indices, 0), *parameters, axis=axis, **options)
     return padded(y, (*y.shape[:axis], *indices.shape, *y.shape[axis + indices.ndim :]))
 
@@ -219,18 +223,26 @@ def gather_dequantized(
     codes: Array,
     indices: Array,
     scales: Array,
-    zero_points: Array | None,
+    zero_points: Array | None = None,
     *,
-    axis: int,
-    block_axis: int,
+    axis: int = 0,
+    block_axis: int = 1,
     block_size: int,
-    bits: int | None,
+    bits: int | None = None,
 ) -> Array:
     """Slices along `axis` of a table, of which nothing else is dequantised. An index out of range gives zeros.
 
     With `bits`, codes and zero points are packed along the last axis, and zero points default to the middle code.
-    A scale of size 1 on an axis serves all of it.
+    A scale of size 1 on an axis serves all of it. The other axes have one for each slice, or on `block_axis` for each
+    `block_size` slices.
+
+    >>> codes = jnp.array([[1, 2], [3, 4]], jnp.int8)
+    >>> jaxops.gather_dequantized(codes, jnp.array([1]), jnp.array([[1.0], [0.5]]), block_size=2)
+    Array([[1.5, 2. ]], dtype=float32)
     """
+    axis, block_axis = normalize_axis(axis, codes.ndim), normalize_axis(block_axis, codes.ndim)
+    if block_size < 1 or bits not in (None, 2, 4, 8):
+        raise ValueError(f"block_size must be positive, and bits 2, 4, 8 or None, got {block_size} and {bits}")
     per_byte = 8 // bits if bits else 1
     shape = (*codes.shape[:-1], codes.shape[-1] * per_byte)
     blocks = tuple(-(-size // block_size) if at == block_axis else size for at, size in enumerate(shape))

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import jax
 
-from jaxops.extend import is_padded, raw
+from jaxops.extend import raw
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.planner import Facts
 from onnx_bridge._graph.errors import InputError
 from onnx_bridge._graph.inputs import Feed, Value
+from onnx_bridge._graph.types import is_padded
 from onnx_bridge._loading.writing import atomic_write
 from onnx_bridge._serve.program import Program
 

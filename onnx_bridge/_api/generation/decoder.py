@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops.extend import Plain
 from onnx_bridge._api.compat.options import SessionOptions
 from onnx_bridge._api.generation.export import Export
 from onnx_bridge._api.generation.last_logits import keep_last_logits
 from onnx_bridge._api.generation.sessions import FileSession
 from onnx_bridge._api.generation.signature import Signature, State, is_of_the_encoder, state_key
 from onnx_bridge._graph.errors import UnsupportedError
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import HostArray, Plain
 from onnx_bridge._loading.files import read_model
 
 _SHORTEST_BUFFER = 1024  # tokens; each length of buffer is compiled for, and what it does not hold costs little

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.extend import Plain
 from onnx_bridge._api.generation.sessions import FileSession
 from onnx_bridge._api.stores import CompiledFolder
-from onnx_bridge._graph.types import HostArray
+from onnx_bridge._graph.types import HostArray, Plain
 
 
 class Encoder:

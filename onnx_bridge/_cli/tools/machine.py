@@ -10,7 +10,7 @@ from typing import TypedDict
 
 import jax
 
-from jaxops.extend import core_count, describe_kernels
+from jaxops.extend import cpu
 from onnx_bridge._compile.placement import devices_of
 
 
@@ -20,7 +20,7 @@ def device_name(device: jax.Device) -> str:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError):  # Linux tells the model only here
         name = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), name)
-    return f"{name}, {core_count()} cores"
+    return f"{name}, {cpu.cores} cores"
 
 
 class Machine(TypedDict):
@@ -42,5 +42,5 @@ def describe_machine() -> Machine:
         "system": f"{platform.system()} {platform.machine()}",
         "hardware": list(devices),
         "versions": versions,
-        "kernels": describe_kernels(),
+        "kernels": cpu.describe_kernels(),
     }

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from jaxops.extend import core_count
+from jaxops.extend import cpu
 from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._graph.errors import UnsupportedError
 from onnx_bridge._graph.inputs import Feed, Value
@@ -39,7 +39,7 @@ def onnxruntime_session(
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = core_count()
+    options.intra_op_num_threads = cpu.cores
     options.add_session_config_entry("session.x64quantprecision", "1")  # or without VNNI its int8 sums saturate
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

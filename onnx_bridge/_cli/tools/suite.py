@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jaxops.extend import aligned_empty
+from jaxops.extend import cpu
 from onnx_bridge._graph.types import HostArray
 
 Workload = tuple[str, bytes, dict[str, HostArray]]
@@ -15,7 +15,7 @@ Workload = tuple[str, bytes, dict[str, HostArray]]
 
 def _aligned(value: HostArray) -> HostArray:
     """XLA copies any other input first, which would dwarf most of these operators."""
-    copy = aligned_empty(value.shape, value.dtype)
+    copy = cpu.aligned_empty(value.shape, value.dtype)
     copy[...] = value
     return copy
 

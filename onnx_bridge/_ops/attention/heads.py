@@ -1,7 +1,8 @@
 """What the attention adapters share: the layouts of heads and of caches."""
 
 import jaxops
-from jaxops.extend import Dim, Tensor, equal, resolved
+from jaxops.extend import Dim, equal, resolved
+from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._tracing.resolve import exactly
 
 

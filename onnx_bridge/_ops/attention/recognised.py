@@ -16,7 +16,7 @@ from onnx_bridge._graph.inputs import Sizes, Tensor, Value
 from onnx_bridge._graph.nodes import Model, Node
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops.attention.heads import permuted, with_rank
-from onnx_bridge._ops.attention.score_steps import NotAttention, Step, gather_steps, same_sizes, zeroed
+from onnx_bridge._ops.attention.score_steps import NotAttention, ScoreOp, gather_steps, same_sizes, zeroed
 from onnx_bridge._tracing.evaluator import evaluate
 from onnx_bridge._tracing.resolve import listed
 from onnx_bridge._tracing.values import size_array
@@ -94,7 +94,7 @@ def attention(
     value_single: Tensor | None,
     value_expanded: Tensor | None,
     *adjustments: Tensor,
-    steps: tuple[Step, ...],
+    steps: tuple[ScoreOp, ...],
     scale: float,
     casts: tuple[np.dtype, ...],
     clears_nan: bool,

@@ -1,7 +1,6 @@
 """Turning what a graph does to its attention scores, step by step, into one bias."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -12,14 +11,16 @@ from jax import Array
 
 import jaxops
 from jaxops import reshape
-from jaxops.extend import Dim, Tensor, elementwise, equal, is_float, is_one, widened
+from jaxops.extend import Dim, Shape, elementwise, equal, widened
+from onnx_bridge._graph.inputs import Tensor
+from onnx_bridge._graph.types import is_float
 
 ABSORBING = -1e30  # adding a score to this, or to less, changes no digit of a float32
 _OUTWEIGHING = 2.0**60  # adding a count of keys to this changes no digit either
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class ScoreOp:
     """One node between the two products. It comes with one operand: for "regroup" its result, for "softmax" none."""
 
     kind: Literal["divide", "add", "hide", "show", "floor", "regroup", "softmax", "clear", "clear hidden", "clear tied"]
@@ -52,8 +53,7 @@ def same_sizes(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 
 def _broadcasts(x: Tensor, *last_sizes: Dim) -> bool:
-    pairs = zip(x.shape[::-1], last_sizes[::-1], strict=False)
-    return all(is_one(size) or equal(size, target) or equal(size, 1) for size, target in pairs)
+    return Shape(x.shape).broadcasts_against(last_sizes)
 
 
 def _require(condition: object) -> None:
@@ -66,7 +66,7 @@ def zeroed(condition: Tensor, x: Tensor) -> Tensor:
 
 
 def gather_steps(
-    query: Tensor, key_t: Tensor, value: Tensor, steps: Sequence[Step], operands: Sequence[Tensor]
+    query: Tensor, key_t: Tensor, value: Tensor, steps: Sequence[ScoreOp], operands: Sequence[Tensor]
 ) -> Operands:
     """The operands of one attention that does all of `steps`. It raises `NotAttention` if there is none."""
     _require(is_float(query.dtype))
@@ -106,19 +106,19 @@ class _Grouping:
         if self.current is None:
             return x
         _require(x.ndim <= len(self.current) + 2 and _broadcasts(x, *self.current, *x.shape[-2:]))
-        used = len(list(itertools.dropwhile(is_one, x.shape[:-2])))
+        used = len(Shape(x.shape[:-2]).without_leading_ones())
         if not used or same_sizes(self.current[-used:], self._finest[-used:]):
             return x
         _require(same_sizes(x.shape[:-2], self.current))
         return reshape(x, (*self._finest, *x.shape[-2:]))
 
 
-def _apply(found: Operands, step: Step, x: Tensor) -> None:
+def _apply(found: Operands, step: ScoreOp, x: Tensor) -> None:
     dtype = found.query.dtype
     _require(x.dtype == (dtype if step.kind in ("divide", "add", "floor") else bool))
     bias = widened(jnp.zeros((), dtype)) if found.bias is None else found.bias
     if step.kind == "divide":
-        _require(found.bias is None and all(map(is_one, x.shape)))
+        _require(found.bias is None and not Shape(x.shape).without_leading_ones())
         found.query = elementwise(jnp.divide, found.query, x)
     elif step.kind == "add":
         found.bias = x if found.bias is None else elementwise(lambda a, b: widened(a) + widened(b), bias, x)

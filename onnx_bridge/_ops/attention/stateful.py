@@ -3,7 +3,7 @@
 import jax
 
 import jaxops
-from jaxops.extend import check_choice, elementwise, widened_floats
+from jaxops.extend import check_choice, elementwise, widened
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops.attention.heads import pack, require_rank, unpack
@@ -78,7 +78,7 @@ def convolved(
     require_rank(weight, "weight", 3)
     if weight.shape[1] != 1:
         raise ValueError(f"weight must be [channels, 1, k], got {weight.shape}")
-    wide = elementwise(widened_floats, x)
+    wide = elementwise(widened, x, floats_only=True)
     y, *states = jaxops.causal_conv(wide, weight[:, 0], bias, past, dilation=dilation, keep_states=keep_states)
     y = y if activation == "none" else elementwise(jax.nn.silu, y)
     return tuple(each.astype(x.dtype) for each in (y, *states))

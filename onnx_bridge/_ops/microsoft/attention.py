@@ -5,11 +5,11 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import Dim, attend, elementwise, equal, gather_beams
+from jaxops.extend import Dim, attend, elementwise, equal
 from onnx_bridge._graph.inputs import PlainWeight, Sizes, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops._indices import check_range
-from onnx_bridge._ops.attention.buffers import first_rows, stays_in_place
+from onnx_bridge._ops.attention.buffers import first_rows, gather_beams, stays_in_place
 from onnx_bridge._ops.attention.heads import merge_heads, permuted, require_rank, split_heads, with_past
 from onnx_bridge._ops.microsoft.limited import limited_op
 from onnx_bridge._tracing.resolve import exactly

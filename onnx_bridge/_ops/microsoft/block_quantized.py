@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import exact_divide, gather_dequantized, matmul_in_blocks, normalize_axis
+from jaxops.extend import exact_divide, matmul_in_blocks, normalize_axis
 from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, rewrite
@@ -172,6 +172,6 @@ def gather_block_quantized(
     packed_bits = bits if data.dtype == np.uint8 else None
     codes = trace.prepare(_in_whole_bytes, data)
     offsets = None if zero_points is None else trace.prepare(_in_whole_bytes, zero_points)
-    return gather_dequantized(
+    return jaxops.gather_dequantized(
         codes, indices, scales, offsets, axis=axis, block_axis=block_axis, block_size=block_size, bits=packed_bits
     )

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,15 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import Experts, check_choice, equal, prepare_experts, prepare_quantized_experts
+from jaxops.extend import check_choice, equal
 from onnx_bridge._graph.inputs import Frozen, PlainWeight, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._ops.attention.heads import require_rank
 from onnx_bridge._ops.microsoft.limited import limited_op
 from onnx_bridge._tracing import trace
+
+Experts: TypeAlias = Any  # the pytree that `jaxops.prepare_experts` gives
 
 _GELU = functools.partial(jax.nn.gelu, approximate=True)
 _ACTIVATIONS = {"relu": jax.nn.relu, "gelu": _GELU, "geglu": _GELU, "silu": jax.nn.silu, "identity": jnp.asarray}
@@ -105,7 +108,8 @@ def mixture_of_experts(
         if each is not None:
             require_rank(each, "the experts' weights", 3)  # type: ignore[arg-type]
     weights = [
-        None if each is None else trace.prepare(prepare_experts, each, transposed=True) for each in (fc1, fc2, fc3)
+        None if each is None else trace.prepare(jaxops.prepare_experts, each, transposed=True)
+        for each in (fc1, fc2, fc3)
     ]
     limits = swiglu_fusion, swiglu_limit, swiglu_limit_after_activation
     activation = _Activation(activation_type, activation_alpha, activation_beta, *limits)
@@ -188,4 +192,4 @@ def _prepared(codes: HostArray, scales: HostArray, zero_points: HostArray | None
     scales = scales.reshape(count, columns, -1)
     if not scales.shape[2] or width % scales.shape[2]:
         raise ValueError(f"{scales.shape[2]} blocks do not divide a column of {width * 8 // bits} weights")
-    return prepare_quantized_experts(codes, scales, zero_points, bits=bits)
+    return jaxops.prepare_experts(codes, scales, zero_points, bits=bits)

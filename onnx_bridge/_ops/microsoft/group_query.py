@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.extend import Decoding, check_choice, decode, maximum
+from jaxops.extend import Decoding, apply, check_choice
 from onnx_bridge._graph.inputs import Frozen, Sizes, Tensor
 from onnx_bridge._graph.registry import op, require_inputs
 from onnx_bridge._ops.attention.buffers import first_rows, grown, stays_in_place
@@ -74,7 +74,7 @@ def group_query_attention(
     is_buffer = bool(sliding_window_cache) or (not getattr(total, "traced", False) and bool(total <= cached))
     in_place = is_buffer and stays_in_place(query.shape[1], 3, 4)
     if not is_buffer:
-        caches = [grown(each, maximum(total, cached)) for each in caches]
+        caches = [grown(each, apply("max", total, cached)) for each in caches]
     if attention_bias is not None:
         require_rank(attention_bias, "attention_bias", 4)
         if attention_bias.shape[3] < total:
@@ -83,7 +83,7 @@ def group_query_attention(
     tables = (cos_cache, sin_cache) if do_rotary else None
     limits = None if sliding_window_cache else (cached, caches[0].shape[2])
     span = shared_span(query, seqlens_k, total, query_seqlens, position_ids, tables, limits)
-    options = Decoding(
+    decoding = Decoding(
         interleaved=bool(rotary_interleaved),
         window=None if local_window_size == -1 else local_window_size,
         scale=scale or None,
@@ -97,7 +97,7 @@ def group_query_attention(
     )
     sink = jnp.zeros(1, query.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     extras = {"bias": attention_bias, "sink": sink, "scales": scales, **vars(span)}
-    y, *presents, scores = decode(query, key, value, *caches, **extras, options=options)
+    y, *presents, scores = decoding(query, key, value, *caches, **extras)
     if scores is None:
         return pack(y), *presents
     if sliding_window_cache:

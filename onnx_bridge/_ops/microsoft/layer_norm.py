@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 import jaxops
-from jaxops.extend import elementwise, widened_floats
+from jaxops.extend import elementwise, widened
 from onnx_bridge._graph.inputs import Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, require_inputs, rewrite
@@ -18,7 +18,8 @@ from onnx_bridge._ops.attention.rotary import counting_from, look_up
 def _sum(*terms: Tensor | None) -> Tensor:
     """The broadcast sum of the terms that are present, in float32 at least."""
     present = (each for each in terms if each is not None)
-    return elementwise(lambda *given: functools.reduce(jnp.add, map(widened_floats, given)), *present)
+    wide = functools.partial(widened, floats_only=True)
+    return elementwise(lambda *given: functools.reduce(jnp.add, map(wide, given)), *present)
 
 
 def _skip(b: Builder, kind: str, terms: list[str], weights: list[str], epsilon: float) -> tuple[str, list[str], str]:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.extend import rounding_lstm
+import jaxops
 from onnx_bridge._graph.inputs import PlainWeight, Tensor
 from onnx_bridge._graph.nodes import Builder
 from onnx_bridge._graph.registry import op, require_inputs, rewrite
@@ -111,5 +111,5 @@ def quantized_lstm(
 ) -> tuple[Tensor, ...]:
     """An LSTM that rounds its input, and at each step its hidden state, to 8 bits over the whole batch."""
     functions = activations_by_direction(activations[0], ["Sigmoid", "Tanh", "Tanh"], *activations[1:], direction)
-    cell = lstm_cell(rounding_lstm, functions, p, clip=clip, couple_gates=couple_gates)
+    cell = lstm_cell(jaxops.rounding_lstm, functions, p, clip=clip, couple_gates=couple_gates)
     return run_directions(cell, 4, x, [w, r, b, p], lengths, [initial_h, initial_c], direction, hidden_size, 0)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from jaxops.extend import Tensor, batched
-from onnx_bridge._graph.inputs import Value
+from jaxops.extend import batched
+from onnx_bridge._graph.inputs import Tensor, Value
 
 Rows = TypeVar("Rows", bound=Tensor)
 

@@ -1,12 +1,14 @@
 """The three tree ensemble operators: reading their attributes, and finishing their scores."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops.extend import Branches, Votes, Walk, check_choice, lay_out_trees, walk_tables
+from jaxops.extend import Trees, check_choice
 from onnx_bridge._graph.inputs import HostValue, Tensor
 from onnx_bridge._graph.limits import check_tensor_size
 from onnx_bridge._graph.nodes import Attribute, Builder
@@ -22,8 +24,6 @@ _LEAF = -1
 _MODE_CODES = {"LEAF": _LEAF} | {
     f"BRANCH_{name}": at for at, name in enumerate(("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"))
 }
-
-Trees = tuple[Branches, HostArray, Votes, int]  # with the roots, and the number of leaves
 
 
 def _column(attributes: Attributes, name: str, length: int | None = None, dtype: DTypeLike = np.int64) -> HostArray:
@@ -72,7 +72,7 @@ def _numbered_trees(attributes: Attributes, prefix: str) -> Trees:
             raise ValueError(f"tree {tree[absent][0]} has no node {number[absent][0]}")
         return places[at]
 
-    branches = Branches(
+    branches = Trees.Branches(
         modes[inner],
         _column(attributes, "nodes_featureids", count)[inner],
         _column(attributes, "nodes_values", count, np.float64)[inner],
@@ -89,12 +89,8 @@ def _numbered_trees(attributes: Attributes, prefix: str) -> Trees:
     voters = locate(*(_column(attributes, f"{prefix}_{name}", len(targets)) for name in ("treeids", "nodeids")))
     weights = _column(attributes, f"{prefix}_weights", len(targets), np.float64)
     at_leaf = voters < 0  # old converters gave weights to inner nodes too, where no walk ends
-    return (
-        branches,
-        roots,
-        Votes(~voters[at_leaf], targets[at_leaf], weights[at_leaf]),
-        count - len(branches.modes),
-    )
+    votes = Trees.Votes(~voters[at_leaf], targets[at_leaf], weights[at_leaf])
+    return Trees(branches, roots, votes, count - len(branches.modes))
 
 
 def _indexed_trees(attributes: Attributes) -> Trees:
@@ -112,7 +108,7 @@ def _indexed_trees(attributes: Attributes) -> Trees:
         _check_below("the node", places[~is_leaf], count)
         return np.where(is_leaf, ~places, places)
 
-    branches = Branches(
+    branches = Trees.Branches(
         modes,
         _column(attributes, "nodes_featureids", count),
         _column(attributes, "nodes_splits", count, np.float64),
@@ -120,20 +116,20 @@ def _indexed_trees(attributes: Attributes) -> Trees:
         children("true"),
         children("false"),
     )
-    votes = Votes(np.arange(len(targets)), targets, _column(attributes, "leaf_weights", len(targets), np.float64))
-    return branches, roots, votes, len(targets)
+    votes = Trees.Votes(np.arange(len(targets)), targets, _column(attributes, "leaf_weights", len(targets), np.float64))
+    return Trees(branches, roots, votes, len(targets))
 
 
 def _walk(b: Builder, x: str, trees: Trees, targets: int, aggregate: str, members: HostArray | None = None) -> str:
     if targets < 1:
         raise ValueError(f"n_targets must be positive, got {targets}")
-    tables, walk = lay_out_trees(*trees, targets, aggregate, check_tensor_size, members)
+    tables, walk = trees.lay_out(targets, aggregate, check_tensor_size, members)
     return b.add("jaxops::WalkForest", x, *map(b.constant, tables), walk=walk)
 
 
 @op("jaxops::WalkForest", heavy=True, differentiable=False)
-def walk_forest(x: Tensor, *tables: HostValue, walk: Walk) -> Tensor:
-    return walk_tables(as_rows(x), tables, walk)
+def walk_forest(x: Tensor, *tables: HostValue, walk: Callable[..., Tensor]) -> Tensor:
+    return walk(as_rows(x), tables)
 
 
 def _base_values(b: Builder, base: HostArray, count: int) -> str:
@@ -164,7 +160,7 @@ def tree_ensemble(
     check_choice("aggregate_function", aggregate_function, range(len(_AGGREGATES)))
     check_choice("post_transform", post_transform, range(len(TRANSFORMS)))
     trees = _indexed_trees(nodes)
-    targets = int(trees[2].targets.max(initial=0)) + 1 if n_targets is None else n_targets
+    targets = int(trees.votes.targets.max(initial=0)) + 1 if n_targets is None else n_targets
     members = _column(nodes, "membership_values", dtype=np.float64)
     scores = _walk(b, x, trees, targets, _AGGREGATES[aggregate_function], members)
     return b.add("jaxops::ForestRegress", scores, "", x, transform=TRANSFORMS[post_transform])
@@ -183,7 +179,7 @@ def tree_ensemble_regressor(
     check_choice("aggregate_function", aggregate_function, _AGGREGATES)
     check_choice("post_transform", post_transform, TRANSFORMS)
     trees = _numbered_trees(nodes, "target")
-    targets = int(trees[2].targets.max(initial=0)) + 1 if n_targets is None else n_targets
+    targets = int(trees.votes.targets.max(initial=0)) + 1 if n_targets is None else n_targets
     scores = _walk(b, x, trees, targets, aggregate_function)
     base = _base_values(b, _column(nodes, "base_values", dtype=np.float64), targets)
     return b.add("jaxops::ForestRegress", scores, base, transform=post_transform)
@@ -207,7 +203,7 @@ def tree_ensemble_classifier(
 ) -> tuple[str, str]:
     check_choice("post_transform", post_transform, TRANSFORMS)
     labels, trees = class_labels(classlabels_int64s, classlabels_strings), _numbered_trees(nodes, "class")
-    votes, base = trees[2], _column(nodes, "base_values", dtype=np.float64)
+    votes, base = trees.votes, _column(nodes, "base_values", dtype=np.float64)
     count, deciding = len(labels), None
     if count == 2 and votes.targets.size and votes.targets.min() == votes.targets.max():
         # A binary model that scores one class. Exporters call it class 0, although it speaks for the second label.

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import control
-from jaxops._core.padded import Tensor
-from jaxops._core.padding import fill, padded
+from jaxops.extend import fill, padded, scan
+from onnx_bridge._graph.inputs import Tensor
 
 
 def count_grams(
@@ -30,14 +29,14 @@ def count_grams(
     rows, length = words.shape
 
     def child(nodes: Array, wanted: Array) -> Array:
-        def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        def halve(bounds: tuple[Array, Array], _: Array) -> tuple[tuple[Array, Array], None]:
             low, high = bounds
             middle = (low + high) >> 1
             beyond = (low < high) & (last_words[middle] < wanted)
-            return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
+            return (jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)), None
 
         end = starts[nodes + 1]
-        found, _ = control.fori_loop(0, halvings, halve, (starts[nodes], end))
+        (found, _), _ = scan(halve, (starts[nodes], end), jnp.arange(halvings))
         return jnp.where((found < end) & (last_words[found] == wanted), found, unknown)
 
     reached = [words]

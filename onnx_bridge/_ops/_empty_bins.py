@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.padded import Tensor
-from jaxops._core.padding import padded, raw
-from jaxops._ops.fourier import framed, stft
+import jaxops
+from jaxops.extend import padded, raw
+from onnx_bridge._graph.inputs import Tensor
 
 _LONGEST_FRAME = 64  # the map is a matrix; longer frames, which are read for their magnitudes, only avoid 0 / 0
 _ROUNDINGS = 4  # of a frame's peak, below which a part is noise
@@ -23,22 +23,22 @@ _FAINT = 2.0**-12
 
 def stft_without_zeros(signal: Tensor, window: Array, *, step: int, onesided: bool) -> Tensor:
     """`stft`, with its empty bins filled. Its gradient is unchanged."""
-    spectra = stft(signal, window, step=step, onesided=onesided)
+    spectra = jaxops.stft(signal, window, step=step, onesided=onesided)
     return padded(_filled(raw(spectra), raw(signal), window, step), spectra.shape)
 
 
 def _filled(spectra: Array, signal: Array, window: Array, step: int) -> Array:
-    held = lax.stop_gradient(spectra)
-    rounding = jnp.abs(held).max((-2, -1), keepdims=True) * jnp.finfo(held.dtype).eps
-    filled = held
+    values = lax.stop_gradient(spectra)
+    rounding = jnp.abs(values).max((-2, -1), keepdims=True) * jnp.finfo(values.dtype).eps
+    filled = values
     if signal.dtype == np.float32 and signal.shape[-1] == 1 and window.size <= _LONGEST_FRAME:
-        frames = framed(signal, signal.ndim - 2, window.size, step)[..., 0]
+        frames = raw(jaxops.frame(signal, window.size, step=step))[..., 0]
         frames = lax.stop_gradient(frames * lax.broadcast_to_rank(window, frames.ndim))
-        rounded = jnp.tensordot(frames, _rounded_dft(window.size)[:, : held.shape[-2]], 1, precision="highest")
-        filled = jnp.where(jnp.abs(held) < _ROUNDINGS * rounding, rounded * _FAINT, held)
-    floor = rounding * lax.broadcast_to_rank(jnp.asarray([_FAINT, 0], held.dtype), held.ndim)
+        rounded = jnp.tensordot(frames, _rounded_dft(window.size)[:, : values.shape[-2]], 1, precision="highest")
+        filled = jnp.where(jnp.abs(values) < _ROUNDINGS * rounding, rounded * _FAINT, values)
+    floor = rounding * lax.broadcast_to_rank(jnp.asarray([_FAINT, 0], values.dtype), values.ndim)
     filled = jnp.where((filled == 0).all(-1, keepdims=True), floor, filled)
-    return jnp.where(filled == held, spectra, filled + (spectra - held))
+    return jnp.where(filled == values, spectra, filled + (spectra - values))
 
 
 @functools.cache

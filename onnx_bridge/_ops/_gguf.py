@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.jit import operator
+from jaxops.extend import operator
 
 Decoder = Callable[[Array], Array]
 

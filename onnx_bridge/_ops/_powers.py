@@ -9,11 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core import control
-from jaxops._core.arithmetic import rounded
-from jaxops._core.padding import Plain
-from jaxops._core.weights import uploaded
-from jaxops._ops.casting import is_float, widened
+from jaxops.extend import rounded, while_loop, widened
+from onnx_bridge._graph.types import Plain, is_float
+from onnx_bridge._tracing import trace
 
 _LONGEST_PRODUCT = 4  # beyond this exponent, a chain of products loses more precision than pow does
 
@@ -23,7 +21,7 @@ def power(base: Array, exponent: Plain) -> Array:
     is_number = isinstance(exponent, np.ndarray) and exponent.size == 1
     if is_number and (quick := _constant_power(widened(base), float(exponent.item()))) is not None:
         return rounded(quick).astype(base.dtype).reshape(jnp.broadcast_shapes(base.shape, exponent.shape))
-    dtype, (base, exponent) = base.dtype, jnp.broadcast_arrays(widened(base), widened(uploaded(exponent)))
+    dtype, (base, exponent) = base.dtype, jnp.broadcast_arrays(widened(base), widened(trace.to_device(exponent)))
     if is_float(dtype) and base.dtype == exponent.dtype:
         return rounded(_float_power(base, exponent)).astype(dtype)
     if not is_float(dtype) and not is_float(exponent.dtype):
@@ -71,5 +69,5 @@ def _integer_power(base: Array, exponent: Array) -> Array:
         return jnp.where(left & 1, result * square, result), square * square, left >> 1
 
     start = jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent)
-    result = control.while_loop(lambda state: jnp.any(state[2] > 0), step, start)[0]
+    result = while_loop(lambda state: jnp.any(state[2] > 0), step, start)[0]
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, result)
