@@ -33,7 +33,7 @@ def gpu_forms():
     """Functions with their operands' types, a lowering, and the most launches and temporary bytes that each may take."""
 
     def array(*shape, dtype=np.float32):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=absent("h100").whole)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=absent("h100").replicated)
 
     def decode(x, cache, start):
         return jaxops.cached_attention(x, x, x, (cache, cache + 1), start)[0]
@@ -61,7 +61,7 @@ def excesses(name):
     function, operands, lowering, launches, room = gpu_forms()[name]
     with jaxops.use_platform("gpu"), jaxops.use_schedule(lambda workload: lowering), jax.enable_x64(True):
         compiled = (
-            jax.jit(function, out_shardings=absent("h100").whole).lower(*operands).compile(absent("h100").options)
+            jax.jit(function, out_shardings=absent("h100").replicated).lower(*operands).compile(absent("h100").options)
         )
     found = hlo.count(compiled.as_text()).launches, compiled.memory_analysis().temp_size_in_bytes
     return [f"{found[0]} launches and {found[1]} temporary bytes"] * (found[0] > launches or found[1] > room)

@@ -115,8 +115,8 @@ def true_sizes(batch: Dim, queries: Dim, keys: Dim) -> Array | None:
     """The `sizes` of `attend_plain`. Where the result's padding can be seen, it is computed like the rest."""
     if not any(isinstance(size, Size) for size in (batch, queries, keys)):
         return None
-    whole = jnp.iinfo(jnp.int32).max
-    return on_device_together((batch, queries, keys) if active_trace().skips_padding else (whole, whole, keys))
+    unlimited = jnp.iinfo(jnp.int32).max
+    return on_device_together((batch, queries, keys) if active_trace().skips_padding else (unlimited, unlimited, keys))
 
 
 def attend_plain(

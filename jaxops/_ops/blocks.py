@@ -85,6 +85,6 @@ def space_to_depth(x: TensorLike, blocksize: int, *, mode: str = "DCR", channels
             size % blocksize, 0, f"height and width must be multiples of {blocksize}; {{value}} is left over"
         )
     n, c, h, w = _image_dims(raw(x).shape, channels_last)
-    whole = refit(raw(x), _arranged((n, c, h - h % blocksize, w - w % blocksize), channels_last))
-    data = _moved(whole, wide, deep, n=n, c=c, h=h // blocksize, w=w // blocksize, i=blocksize, j=blocksize)
+    cropped = refit(raw(x), _arranged((n, c, h - h % blocksize, w - w % blocksize), channels_last))
+    data = _moved(cropped, wide, deep, n=n, c=c, h=h // blocksize, w=w // blocksize, i=blocksize, j=blocksize)
     return padded(data.reshape(stacked(raw(x).shape)), stacked(x.shape))

@@ -104,14 +104,14 @@ def _may_crop(amount: Dim) -> bool:
 def _shifted(x: Tensor, axis: int, before: Dim, length: Dim, border: Array) -> Tensor:
     """An axis of `length` in which `x` starts at `before`, and `border` is everywhere else."""
     length, capacity = reserve(length)
-    held = raw(x).shape[axis]
-    if isinstance(before, Size) and held:
+    old_capacity = raw(x).shape[axis]
+    if isinstance(before, Size) and old_capacity:
         source = positions(capacity, axis, x.ndim) - on_device(before)
         inside = (source >= 0) & (source < on_device(x.shape[axis]))
         data = jnp.where(inside, jnp.take(raw(x), source.ravel(), axis, mode="clip"), border)
     else:
-        start = cast(int, before) if held else 0
-        widths = replace([(0, 0, 0)] * x.ndim, axis, (start, capacity - held - start, 0))
+        start = cast(int, before) if old_capacity else 0
+        widths = replace([(0, 0, 0)] * x.ndim, axis, (start, capacity - old_capacity - start, 0))
         data = lax.pad(fill(x, border, [axis]), border, widths)
     return padded(data, replace(x.shape, axis, length))
 

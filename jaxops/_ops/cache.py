@@ -177,8 +177,8 @@ def decode(
     x["bias"] = None if bias is None else as_tensor(bias)
     share_axis(x, dict.fromkeys(("query", "key", "value"), 1), {"cos": 1, "sin": 1, "bias": 2})
     share_axis(x, {"keys": 2, "values": 2})
-    whole, shared = ("query", "key", "value", "keys", "values"), (*vectors, "cos", "sin", "bias")
-    share_axis(x, dict.fromkeys(whole, 0), dict.fromkeys(shared, 0))
+    per_sample, shared = ("query", "key", "value", "keys", "values"), (*vectors, "cos", "sin", "bias")
+    share_axis(x, dict.fromkeys(per_sample, 0), dict.fromkeys(shared, 0))
     (batch, tokens, *_), capacity = x["query"].shape, x["keys"].shape[2]
     rows = Rows(fill(x["start"], 0), on_device(tokens) if count is None else fill(x["count"], 0))
     step = cpu.Tokens(*(raw(x[name]) for name in given), rows)  # type: ignore[call-arg]
@@ -243,11 +243,11 @@ def _decode(step: cpu.Tokens, extras: _Extras, *, options: Decoding) -> tuple[Ar
         origins += evicted
     step = step._replace(rows=Rows(starts - origins, counts, None if is_staged else evicted))
     query, keys, values = _advance(step, extras, options)
-    bias, held, sizes = extras.bias, keys.shape[2], extras.sizes
+    bias, key_capacity, sizes = extras.bias, keys.shape[2], extras.sizes
     if bias is not None:
-        columns = origins[:, None, None, None] + lax.broadcasted_iota(np.int32, (1, 1, 1, held), 3)
+        columns = origins[:, None, None, None] + lax.broadcasted_iota(np.int32, (1, 1, 1, key_capacity), 3)
         moved = jnp.take_along_axis(bias, columns, 3, mode="clip") if options.evicts else bias
-        bias = refit(moved, replace(moved.shape, 3, held))
+        bias = refit(moved, replace(moved.shape, 3, key_capacity))
     read = [keys, values]
     if extras.scales is not None:
         read = [
@@ -265,7 +265,7 @@ def _decode(step: cpu.Tokens, extras: _Extras, *, options: Decoding) -> tuple[Ar
         sink=extras.sink,
         keep=options.keep,
         lengths=lengths - origins,
-        sizes=sizes.at[2].set(held) if is_staged and sizes is not None else sizes,
+        sizes=sizes.at[2].set(key_capacity) if is_staged and sizes is not None else sizes,
         cached=True,
     )
     if is_staged:

@@ -104,8 +104,8 @@ def round_to(x: ArrayLike, dtype: DTypeLike) -> Array:
     Values beyond the type's range become its largest. NaN becomes zero in a type without NaN. The gradient passes
     straight through the rounding.
 
-    >>> jaxops.round_to(jnp.array([0.3, 1000.0]), jnp.float8_e4m3fn)
-    Array([  0.3125, 448.    ], dtype=float32)
+    >>> jaxops.round_to(jnp.array([1.4, 1000.0]), jnp.float4_e2m1fn)
+    Array([1.5, 6. ], dtype=float32)
     """
     dtype = jnp.dtype(dtype)
     if not is_float(dtype) or dtype.itemsize > 2 or dtype == jnp.float8_e8m0fnu:

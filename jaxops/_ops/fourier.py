@@ -206,13 +206,13 @@ def _chirp_dft(x: Array, length: Array, axis: int, *, inverse: bool) -> Array:
     Bluestein's identity, `2nk = n^2 + k^2 - (k - n)^2`, makes it a convolution, whose size need not be the length.
     """
     x = jnp.moveaxis(x, axis, -1)
-    held, real, length = x.shape[-1], x.real.dtype, jnp.maximum(length, 1)
+    capacity, real, length = x.shape[-1], x.real.dtype, jnp.maximum(length, 1)
     # n^2 modulo 2 * length, as a running sum of odd numbers, because the square itself overflows 32 bits.
-    odd = jnp.maximum(2 * jnp.arange(held, dtype=length.dtype) - 1, 0) % (2 * length)
+    odd = jnp.maximum(2 * jnp.arange(capacity, dtype=length.dtype) - 1, 0) % (2 * length)
     turns = lax.associative_scan(lambda a, b: (a + b) % (2 * length), odd).astype(real) / length.astype(real)
     chirp = lax.complex(jnp.cos(np.pi * turns), jnp.sin(np.pi * turns) * (1 if inverse else -1))
-    size = 1 << (2 * held - 1).bit_length()
-    taps = jnp.concatenate([chirp, jnp.zeros(size - 2 * held + 1, x.dtype), chirp[:0:-1]]).conj()
+    size = 1 << (2 * capacity - 1).bit_length()
+    taps = jnp.concatenate([chirp, jnp.zeros(size - 2 * capacity + 1, x.dtype), chirp[:0:-1]]).conj()
     chirp, response = (lax.broadcast_to_rank(each, x.ndim) for each in (chirp, jnp.fft.fft(taps)))
-    result = jnp.fft.ifft(jnp.fft.fft(x * chirp, size) * response)[..., :held] * chirp
+    result = jnp.fft.ifft(jnp.fft.fft(x * chirp, size) * response)[..., :capacity] * chirp
     return jnp.moveaxis(result / length.astype(x.dtype) if inverse else result, -1, axis)

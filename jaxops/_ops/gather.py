@@ -166,9 +166,9 @@ def reverse_sequence(x: TensorLike, lengths: TensorLike, *, batch_axis: int = 0,
     if x.ndim < 2 or lengths.ndim != 1:
         raise ValueError(f"x must have 2 dimensions or more, and the lengths 1, got {x.ndim} and {lengths.ndim}")
     x, lengths = match((x, batch_axis), (lengths, 0))
-    held = raw(x).shape[:2]
-    counts = fill(lengths, 0).reshape(replace(held, time_axis, 1))
-    step, sequence = positions(held[time_axis], time_axis, 2), positions(held[batch_axis], batch_axis, 2)
+    capacities = raw(x).shape[:2]
+    counts = fill(lengths, 0).reshape(replace(capacities, time_axis, 1))
+    step, sequence = positions(capacities[time_axis], time_axis, 2), positions(capacities[batch_axis], batch_axis, 2)
     source = true_indices(jnp.where(step < counts, counts - 1 - step, step), x.shape[time_axis])
     pairs = jnp.stack(jnp.broadcast_arrays(*replace((sequence, sequence), time_axis, source)), -1)
     return padded(gather_nd(raw(x), pairs), x.shape)

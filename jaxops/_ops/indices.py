@@ -131,10 +131,10 @@ def covering(data: Tensor, indices: Tensor, axis: int) -> Array:
     """`raw(data)`, with at least the capacity of the elementwise `indices` on the axes other than `axis`."""
     if indices.ndim != data.ndim:
         raise ValueError(f"indices must have {data.ndim} dimensions, as data does, got {indices.ndim}")
-    held = list(raw(data).shape)
+    capacities = list(raw(data).shape)
     for other in range(data.ndim):
         if other != axis and (is_padded(data, [other]) or is_padded(indices, [other])):
             message = f"on axis {other}, indices can have at most the {{limit}} elements of data, got {{value}}"
             require_at_most(indices.shape[other], data.shape[other], message)
-            held[other] = max(held[other], raw(indices).shape[other])
-    return refit(raw(data), held)
+            capacities[other] = max(capacities[other], raw(indices).shape[other])
+    return refit(raw(data), capacities)

@@ -26,8 +26,8 @@ def restore_dtype(x: Array, dtype: DTypeLike) -> Array:
     """Interpolated values as `dtype`. Integers are cut towards zero, and saturate."""
     if jnp.issubdtype(dtype, jnp.integer):
         # Weights add up to 1 only within rounding, which would turn a flat region of 200s into 199s.
-        whole = jnp.round(x)
-        x = jnp.where(jnp.abs(x - whole) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), whole, x)
+        nearest = jnp.round(x)
+        x = jnp.where(jnp.abs(x - nearest) <= 4 * jnp.finfo(x.dtype).eps * jnp.abs(x), nearest, x)
     return x.astype(dtype)
 
 
@@ -91,8 +91,8 @@ def read_taps(x: Array, taps: Sequence[Sequence[Tap]]) -> Array:
     terms = []
     for corner in corners:
         row, outside = jax.lax.broadcasted_iota(np.int32, points, 0), jnp.zeros(points, bool)
-        for tap, held in zip(corner, spatial, strict=True):
-            row, outside = row * held + tap.indices, outside | tap.outside
+        for tap, capacity in zip(corner, spatial, strict=True):
+            row, outside = row * capacity + tap.indices, outside | tap.outside
         term = jnp.where(outside[..., None], jnp.zeros((), x.dtype), jnp.take(rows, row, 0, mode="clip"))
         if len(corners) > 1:
             weight = math.prod((tap.weight for tap in corner[1:]), start=corner[0].weight)

@@ -48,15 +48,15 @@ def _hash_numbers(x: Array, *, seed: int) -> Array:
 def _hash_bytes(keys: Sequence[bytes], seed: int) -> NDArray[np.uint32]:
     """The hash of each key. All advance together, a word at a time."""
     lengths = np.array([len(key) for key in keys], np.int64)
-    whole = lengths // 4
+    word_counts = lengths // 4
     # After its whole words, each key has one more for the rest, filled up with zeros.
     words = np.frombuffer(b"".join(key + bytes(4 - len(key) % 4) for key in keys), "<u4")
-    starts = np.cumsum(whole + 1) - (whole + 1)
+    starts = np.cumsum(word_counts + 1) - (word_counts + 1)
     state, going = np.full(len(keys), seed % 2**32, np.uint32), np.arange(len(keys))
-    for at in range(whole.max(initial=0)):
-        going = going[whole[going] > at]
+    for at in range(word_counts.max(initial=0)):
+        going = going[word_counts[going] > at]
         state[going] = _absorbed(state[going], words[starts[going] + at])
-    return _finished(state ^ _scrambled(words[starts + whole]) ^ lengths.astype(np.uint32))
+    return _finished(state ^ _scrambled(words[starts + word_counts]) ^ lengths.astype(np.uint32))
 
 
 def _rotated(x: Words, bits: int) -> Words:

@@ -64,7 +64,7 @@ def max_pool(
     lowest = extreme_value(x.dtype, largest=False)
     if kernel is None:
         axes = _image_axes(x, channels_last)
-        return _whole(extremum(fill(x, lowest, axes), axes, largest=True), x, axes)
+        return _with_pooled_sizes(extremum(fill(x, lowest, axes), axes, largest=True), x, axes)
     placed = _placed(x, kernel, strides, pads, dilations, ceil_mode, oversized, channels_last)
     return placed.result(window_max(placed.input(x, lowest), window=placed.window, first_axis=placed.axes[0]))
 
@@ -150,7 +150,9 @@ def lp_pool(
     x = as_tensor(x)
     if kernel is None:
         axes = _image_axes(x, channels_last)
-        return _whole(norm(fill(x, 0, axes), p, functools.partial(jnp.sum, axis=axes, keepdims=True)), x, axes)
+        return _with_pooled_sizes(
+            norm(fill(x, 0, axes), p, functools.partial(jnp.sum, axis=axes, keepdims=True)), x, axes
+        )
     placed = _placed(x, kernel, strides, pads, dilations, ceil_mode, oversized, channels_last)
     return placed.result(window_norm(placed.input(x, 0), p=p, window=placed.window, first_axis=placed.axes[0]))
 
@@ -231,5 +233,5 @@ def _image_axes(x: Tensor, channels_last: bool) -> tuple[int, ...]:
     return () if x.ndim == 2 else tuple(spatial_axes(x.ndim, channels_last))
 
 
-def _whole(y: Array, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _with_pooled_sizes(y: Array, x: Tensor, axes: Sequence[int]) -> Tensor:
     return padded(y.astype(x.dtype), [1 if axis in axes else size for axis, size in enumerate(x.shape)])

@@ -40,14 +40,14 @@ def random_like(
     True
     """
     like = as_tensor(like)
-    held = raw(like).shape
+    capacities = raw(like).shape
     if not stable:
-        return padded(sampler(key, shape=held, dtype=dtype), like.shape)
-    position = jnp.zeros(held, np.uint32)
-    for axis, (size, capacity) in enumerate(zip(like.shape, held, strict=True)):
-        position = position * on_device(size, np.uint32) + positions(capacity, axis, len(held)).astype(np.uint32)
+        return padded(sampler(key, shape=capacities, dtype=dtype), like.shape)
+    position = jnp.zeros(capacities, np.uint32)
+    for axis, (size, capacity) in enumerate(zip(like.shape, capacities, strict=True)):
+        position = position * on_device(size, np.uint32) + positions(capacity, axis, len(capacities)).astype(np.uint32)
     samples = jax.vmap(lambda at: sampler(jax.random.fold_in(key, at), shape=(), dtype=dtype))(position.ravel())
-    return padded(samples.reshape(held), like.shape)
+    return padded(samples.reshape(capacities), like.shape)
 
 
 @operator("count", "stable", padding=aware)

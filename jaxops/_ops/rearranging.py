@@ -120,7 +120,7 @@ def expand(x: TensorLike, shape: Sequence[Dim]) -> Tensor:
            [2, 2, 2]], dtype=int32)
     """
     reserved = [reserve(size) for size in shape]
-    blank = padded(jnp.broadcast_to(False, [held for _, held in reserved]), [size for size, _ in reserved])
+    blank = padded(jnp.broadcast_to(False, [capacity for _, capacity in reserved]), [size for size, _ in reserved])
     (x, target), sizes = align(as_tensor(x), blank)
     return padded(jnp.broadcast_to(raw(x), jnp.broadcast_shapes(raw(x).shape, raw(target).shape)), sizes)
 

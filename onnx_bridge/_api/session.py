@@ -223,7 +223,7 @@ class InferenceSession:
                 types = types | {name: self._defaults[name] for name in fed}
                 program = self._variants.get(fed) or self._loader.work(functools.partial(self._variant, fed))
         positions = [self._position(name) for name in names] if names else None
-        inputs, whole = {}, self._environment.placement.whole
+        inputs, replicated = {}, self._environment.placement.replicated
         for name, declared in types.items():
             value = feed.get(name)
             if type(value) is np.ndarray and not on_device:
@@ -231,7 +231,7 @@ class InferenceSession:
                 continue
             value = unwrapped(value)
             if isinstance(value, jax.Array):
-                if value.dtype is declared.dtype and declared.fits(value.shape) and value.sharding == whole:
+                if value.dtype is declared.dtype and declared.fits(value.shape) and value.sharding == replicated:
                     inputs[name] = value  # kept short, since a decoder has scores of these
                     continue
                 value = widened(value, declared)  # from a caller whose 64-bit mode is off, it may be narrower

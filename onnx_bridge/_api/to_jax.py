@@ -95,10 +95,10 @@ def to_jax(
         dtype=floats,
         exact=exact,
     )
-    held = (
+    arguments = (
         {name: jnp.asarray(constants.pop(name)) for name in _movable(imported.model)} if frozen == "arguments" else {}
     )
-    return JaxFunction(pure, held), {label: jnp.asarray(weight) for label, weight in weights.items()}
+    return JaxFunction(pure, arguments), {label: jnp.asarray(weight) for label, weight in weights.items()}
 
 
 def _fix_inputs(imported: Imported, values: Mapping[str, ArrayLike]) -> None:

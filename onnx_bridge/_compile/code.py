@@ -27,9 +27,9 @@ class Restored:
 
     def __init__(self, code: bytes, placement: Placement) -> None:
         if b"lapack_" in code:  # JAX sets that library up only when it lowers a call of it
-            jax.jit(jax.lax.linalg.lu).lower(jax.ShapeDtypeStruct((2, 2), np.float32, sharding=placement.whole))
+            jax.jit(jax.lax.linalg.lu).lower(jax.ShapeDtypeStruct((2, 2), np.float32, sharding=placement.replicated))
         self._loaded = placement.device.client.deserialize_executable(code, [placement.device])
-        self._sharding = placement.whole
+        self._sharding = placement.replicated
 
     def __call__(self, weights: Sequence[Array], *operands: Array | HostArray | None) -> list[Array]:
         return self._loaded.execute([*weights, *(self._placed(each) for each in operands if each is not None)])

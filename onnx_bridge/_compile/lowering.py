@@ -128,8 +128,8 @@ class _Tracer:
         self._shapes = [tuple(capacities.get(next(position)) or n for n in each.shape) for each in arguments.tensors]
         placement = environment.placement
         self._types = [
-            ShapeDtypeStruct((len(capacities),), np.int64, sharding=placement.whole) if capacities else None,
-            ShapeDtypeStruct((2,), np.uint32, sharding=placement.whole) if is_random(plan) else None,
+            ShapeDtypeStruct((len(capacities),), np.int64, sharding=placement.replicated) if capacities else None,
+            ShapeDtypeStruct((2,), np.uint32, sharding=placement.replicated) if is_random(plan) else None,
             *(
                 ShapeDtypeStruct(shape, tensor.dtype, sharding=placement.sharding(shape))
                 for shape, tensor in zip(self._shapes, arguments.tensors, strict=True)
@@ -286,9 +286,11 @@ class _Tracer:
         donated = frozenset() if self.state.sources else self._arguments.donated
         positions = [3 + at for at, owner in enumerate(self._arguments.owners(plan)) if owner in donated]
         positions += range(1 + count, 1 + count + len(blocks))
-        jitted = jax.jit(run, donate_argnums=positions, out_shardings=placement.whole, keep_unused=True)
+        jitted = jax.jit(run, donate_argnums=positions, out_shardings=placement.replicated, keep_unused=True)
         weight_types = [
-            ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding if placement.is_mesh else placement.whole)
+            ShapeDtypeStruct(
+                each.shape, each.dtype, sharding=each.sharding if placement.is_mesh else placement.replicated
+            )
             for each in resident.values()
         ]
         try:

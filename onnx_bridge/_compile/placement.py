@@ -67,11 +67,11 @@ class Placement:
     def __init__(self, device: jax.Device) -> None:
         forks.refuse_if_stranded()
         self.device = self.tracing_device = device  # the second holds the small arrays that are made while tracing
-        self.whole: Sharding = make_single_device_sharding(device)
+        self.replicated: Sharding = make_single_device_sharding(device)
         self.shares_host_memory = device.platform == "cpu"
 
     def weight(self, value: HostArray, name: str, as_stored: bool) -> jax.Array:
-        return jax.device_put(value, self.whole)
+        return jax.device_put(value, self.replicated)
 
     def check_memory(self, compiled: jax.stages.Compiled) -> None:
         """An accelerator refuses an allocation that is too large, but the host would grant it and then be killed."""
@@ -85,7 +85,7 @@ class Placement:
     def adopt(self, value: Value) -> Value:
         """A caller's input, on the right device, and safe from what the caller does while the device is at work."""
         if isinstance(value, jax.Array):
-            return value if self.is_mesh or value.devices() == {self.device} else jax.device_put(value, self.whole)
+            return value if self.is_mesh or value.devices() == {self.device} else jax.device_put(value, self.replicated)
         if isinstance(value, list):
             return [self.adopt(each) for each in value]
         return value.copy() if isinstance(value, np.ndarray) else value
@@ -96,7 +96,7 @@ class Placement:
 
     def sharding(self, shape: tuple[int, ...]) -> Sharding:
         """For a stage's operand."""
-        return self.whole
+        return self.replicated
 
 
 class MeshPlacement(Placement):
@@ -107,7 +107,7 @@ class MeshPlacement(Placement):
     def __init__(self, mesh: Mesh, batch_axis: str | None, rules: Mapping[str, PartitionSpec]) -> None:
         super().__init__(mesh.local_devices[0])
         self._mesh = Mesh(mesh.devices, mesh.axis_names)  # Auto axes, whichever kind was given
-        self.whole: NamedSharding = NamedSharding(self._mesh, PartitionSpec())
+        self.replicated: NamedSharding = NamedSharding(self._mesh, PartitionSpec())
         try:
             self._rules = [(re.compile(pattern), NamedSharding(self._mesh, spec)) for pattern, spec in rules.items()]
         except (re.error, ValueError, TypeError) as error:
@@ -134,7 +134,7 @@ class MeshPlacement(Placement):
                 raise InputError(f"cannot shard '{name}', of shape {value.shape}, as {sharding.spec}") from error
 
     def _rule_for(self, name: str) -> NamedSharding:
-        return next((sharding for pattern, sharding in self._rules if pattern.search(name)), self.whole)
+        return next((sharding for pattern, sharding in self._rules if pattern.search(name)), self.replicated)
 
     def weight(self, value: HostArray, name: str, as_stored: bool) -> jax.Array:
         sharding = self._rule_for(name)
@@ -147,7 +147,7 @@ class MeshPlacement(Placement):
         return self.put(value, sharding)
 
     def sharding(self, shape: tuple[int, ...]) -> Sharding:
-        return self._batch if shape and shape[0] and shape[0] % self.batch_multiple == 0 else self.whole
+        return self._batch if shape and shape[0] and shape[0] % self.batch_multiple == 0 else self.replicated
 
     @staticmethod
     def put(value: HostArray | jax.Array, sharding: Sharding) -> jax.Array:

@@ -53,7 +53,7 @@ class Store:
         self._weights, self._placement, self._writable, self._budget = weights, placement, writable, budget
         self._arrays, self._lock = Arrays(folder), threading.Lock()
         self._places: dict[str, Place] = {}  # where entries say that arrays lie
-        self._whole: set[Place] = set()
+        self._intact: set[Place] = set()
         self._digests: dict[int, str] = {}  # of resident weights, which last as long as the session
         self._touch(folder)
         for path in folder.parent.glob("*/.*.tmp") if budget is not None else ():
@@ -91,7 +91,7 @@ class Store:
 
     def _array(self, place: Place) -> HostArray:
         array = self._arrays.read(place)
-        self._whole.add(place)
+        self._intact.add(place)
         return array
 
     def save(self, stage: str, metadata: StageMetadata, code: Code) -> None:
@@ -122,14 +122,14 @@ class Store:
         if missing := {content: np.asarray(array) for content, array in pairs if not self._has(content)}:
             self._make_room(sum(array.nbytes for array in missing.values()))
             self._places.update(written := self._arrays.write(missing))
-            self._whole.update(written.values())
+            self._intact.update(written.values())
         return [self._places[content] for content in contents]
 
     def _has(self, content: str) -> bool:
         if (place := self._places.get(content)) is None or not (self.folder / place.file).exists():
             return False
         with contextlib.suppress(Damaged):
-            return place in self._whole or self._array(place) is not None
+            return place in self._intact or self._array(place) is not None
         return False
 
     def cuts(self, program: str) -> dict[str, str]:

@@ -80,9 +80,9 @@ def to_device_array(value: Value, placement: Placement) -> Value:
     if isinstance(value, Padded):
         value = fitted(value, tuple(map(int, value.shape)), placement)
         if isinstance(value, np.ndarray):  # it is new, so it needs no copy
-            return placement.put(value, placement.whole)
+            return placement.put(value, placement.replicated)
     if isinstance(value, np.ndarray) and value.dtype != object and value.dtype not in FLOAT6:
-        return placement.put(value.copy(), placement.whole)
+        return placement.put(value.copy(), placement.replicated)
     return to_owned_numpy(value)
 
 

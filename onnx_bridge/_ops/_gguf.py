@@ -174,8 +174,8 @@ def _q3_k(b: Array) -> Array:
 def _with_six_bit_scales(b: Array, codes: Array) -> Array:
     """Four of the eight scales lie whole in a byte. The others have their top bits above those, as do minimums."""
 
-    def gathered(whole: Array, low: Array) -> Array:
-        return jnp.concatenate([whole & 63, whole >> 6 << 4 | low], axis=1)
+    def gathered(high: Array, low: Array) -> Array:
+        return jnp.concatenate([high & 63, high >> 6 << 4 | low], axis=1)
 
     return _with_minimums(b, gathered(b[:, 4:8], b[:, 12:16] & 15), gathered(b[:, 8:12], b[:, 12:16] >> 4), codes)
 

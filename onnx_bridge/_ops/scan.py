@@ -71,13 +71,13 @@ def batched_scan(
     """In opset 8 every input has a batch axis in front, and each row may have its own length."""
     inner, number, states = b.nested(), b.name(), len(inputs) - num_scan_inputs
     rows = [inner.add("jaxops::Row", x, number) for x in inputs]
-    whole = rows[-1]
+    full_length = rows[-1]
     if lengths:
         end = inner.add("Unsqueeze", inner.add("jaxops::Row", lengths, number), b.constant([0]))
         rows[states:] = [inner.add("Slice", x, b.constant([0]), end) for x in rows[states:]]
     results = scan(inner, *rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
     if lengths:
-        results[states:] = [inner.add("jaxops::ExtendLike", x, whole) for x in results[states:]]
+        results[states:] = [inner.add("jaxops::ExtendLike", x, full_length) for x in results[states:]]
     batch = b.add("Gather", b.add("Shape", b.add("jaxops::SameLength", *inputs)), b.constant(0))
     return _loop(b, batch, [], number, Graph([], results, inner.nodes))
 

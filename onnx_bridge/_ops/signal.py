@@ -43,8 +43,8 @@ def stft(
         if window.shape != (frame_length.item(),):
             raise ValueError(f"frame_length is {frame_length.item()}, but the window has shape {window.shape}")
     if window is None:
-        whole = jaxops.dft(signal, onesided=bool(onesided))
-        return jaxops.reshape(whole, (*whole.shape[:-2], 1, *whole.shape[-2:]))
+        spectrum = jaxops.dft(signal, onesided=bool(onesided))
+        return jaxops.reshape(spectrum, (*spectrum.shape[:-2], 1, *spectrum.shape[-2:]))
     return stft_without_zeros(signal, window, step=frame_step.item(), onesided=bool(onesided))
 
 

@@ -49,11 +49,11 @@ class Repeat:
             return None
         inputs = [(name, each.shape, each.dtype) for name, each in zip(names, operands, strict=True)]
         leaves = zip(plan.outputs, metadata.leaves, strict=True)
-        whole = {name: leaf.place for name, leaf in leaves if leaf.source == "device" and not leaf.entries}
-        if [each.shape for each in arguments.tensors] != list(metadata.shapes) or set(graph.outputs) - whole.keys():
+        unpadded = {name: leaf.place for name, leaf in leaves if leaf.source == "device" and not leaf.entries}
+        if [each.shape for each in arguments.tensors] != list(metadata.shapes) or set(graph.outputs) - unpadded.keys():
             return None
         host = [each.tobytes() for each in arguments.host]
-        return cls(binding, statistics, inputs, host, [whole[name] for name in graph.outputs])
+        return cls(binding, statistics, inputs, host, [unpadded[name] for name in graph.outputs])
 
     def run(self, feed: Mapping[str, Value], positions: Sequence[int] | None, may_poll: bool) -> list[Value] | None:
         """The outputs at `positions`. It is None for any other feed, and for a fault, which the long way explains."""

@@ -186,7 +186,7 @@ def _map(function: Callable[..., Number], inputs: Sequence[HostTensor], dtype: n
     return size_array([function(*each) for each in zip(*(x.flat for x in arrays), strict=True)], dtype, arrays[0].shape)
 
 
-def _elementwise(kind: str, check: Check, *inputs: HostTensor, fmod: int = 0, **_: object) -> Result:
+def _each_element(kind: str, check: Check, *inputs: HostTensor, fmod: int = 0, **_: object) -> Result:
     if fmod:
         return NotImplemented
     if len({x.dtype for x in inputs[kind == "Where" :]}) > 1 or inputs[0].dtype.kind not in _TAKES.get(kind, "fiu"):
@@ -208,7 +208,7 @@ def _clip(check: Check, x: HostTensor, low: HostTensor | None = None, high: Host
     for kind, bound, default in (("Max", low, limits.min), ("Min", high, limits.max)):
         if result is not NotImplemented and (bound is not None or x.dtype.kind == "f"):
             bound = np.array(default, x.dtype) if bound is None else bound
-            result = _elementwise(kind, check, cast(HostTensor, result), bound)
+            result = _each_element(kind, check, cast(HostTensor, result), bound)
     return result
 
 
@@ -270,7 +270,7 @@ def _on_numbers(function: Callable[..., Result]) -> Callable[..., Result]:
 HOST_FORMS.update(
     {kind: HostForm(functools.partial(_move, kind), shrinks=kind in ("Gather", "Slice", "Split")) for kind in _MOVERS},
     **{
-        kind: HostForm(_on_numbers(functools.partial(_elementwise, kind)), hides_floats=kind in _PREDICATES)
+        kind: HostForm(_on_numbers(functools.partial(_each_element, kind)), hides_floats=kind in _PREDICATES)
         for kind in _ELEMENTWISE
     },
     **{

@@ -114,9 +114,9 @@ def _compute(
     options: _Options,
 ) -> object:
     sizes, overflowed = [], jnp.zeros((), bool)
-    for size, held in zip(measured.sizes, capacity, strict=True):
+    for size, room in zip(measured.sizes, capacity, strict=True):
         assert not isinstance(size, Size)
-        sizes.append(size if isinstance(size, int) else jnp.clip(size, 0, held))
+        sizes.append(size if isinstance(size, int) else jnp.clip(size, 0, room))
         overflowed |= sizes[-1] != size
     for x in open_parts(args):
         overflowed |= getattr(x, "overflowed", False)
@@ -142,8 +142,8 @@ def off_tape(x: TensorLike) -> Tensor:
     if not isinstance(x, Padded):
         return jnp.asarray(x)
     x = jax.tree.map(jnp.asarray, x)
-    held = [size if isinstance(size, int) else room for size, room in zip(x.sizes, x.data.shape, strict=True)]
-    return Padded(refit(x.data, held), x.sizes, x.overflowed)
+    capacities = [size if isinstance(size, int) else room for size, room in zip(x.sizes, x.data.shape, strict=True)]
+    return Padded(refit(x.data, capacities), x.sizes, x.overflowed)
 
 
 def inheriting(

@@ -64,7 +64,7 @@ def dynamic_strided_slice(
         raise ValueError(f"begin, end and strides must be vectors of {count}, got {[each.shape for each in bounds]}")
     axes = normalize_axes(range(count) if axes is None else axes, data.ndim)
     if isinstance(capacity, Sequence) and len(capacity) == count:
-        capacity = [held for _, held in sorted(zip(axes, capacity, strict=True))]
+        capacity = [room for _, room in sorted(zip(axes, capacity, strict=True))]
     piece = _dynamic_strided_slice(data, begin, end, strides, axes=axes, capacity=capacity)
     return inheriting(piece, [None if axis in axes else size for axis, size in enumerate(data.shape)], data)
 

@@ -50,13 +50,13 @@ def top_k(
     Array([1], dtype=int32)
     """
     x = as_tensor(x)
-    axis, held = normalize_axis(axis, x.ndim), raw(x).shape[axis]
+    axis, room = normalize_axis(axis, x.ndim), raw(x).shape[axis]
     is_symbolic = jax.export.is_symbolic_dim(cast(int, k))
     if not (isinstance(k, Size) or is_symbolic):
         if np.ndim(k) or not jnp.issubdtype(jnp.result_type(k), jnp.integer):
             raise ValueError(f"k must be an integer scalar, got {jnp.result_type(k)} of shape {np.shape(k)}")
-        if (known := concrete(k)) is not None and not 0 <= known <= held:
-            most = size if isinstance(size := x.shape[axis], Size) and not size.traced else held
+        if (known := concrete(k)) is not None and not 0 <= known <= room:
+            most = size if isinstance(size := x.shape[axis], Size) and not size.traced else room
             raise ValueError(f"k must be between 0 and the {most} elements of axis {axis}, got {known}")
     if is_symbolic or isinstance(k, (int, np.integer, Size)):
         if capacity is not None:

@@ -68,25 +68,25 @@ def group_slices(x: Array, size: ArrayLike, axis: int, ascending: bool) -> tuple
     Returns each group's first slice, each slice's group, each group's size, and the number of groups. The three
     vectors are as long as the axis.
     """
-    held = x.shape[axis]
-    if held == 0:
+    capacity = x.shape[axis]
+    if capacity == 0:
         return jnp.zeros(0, int), jnp.zeros(0, int), jnp.zeros(0, int), jnp.zeros((), int)
     keys = jnp.moveaxis(order_keys(lax.stop_gradient(x)), axis, -1)
-    keys = keys.reshape(math.prod(keys.shape[:-1]), held)
-    place = lax.iota(np.int32, held)
+    keys = keys.reshape(math.prod(keys.shape[:-1]), capacity)
+    place = lax.iota(np.int32, capacity)
     real = place < size
     # The sort is stable, so slices that are not real stay last, even among real ones with the largest key.
     keys = jnp.where(real[None], keys, keys.dtype.type(np.iinfo(keys.dtype).max))
     order = _lexicographic_order(keys)
     keys = keys[:, order]
     starts = jnp.concatenate([jnp.ones(1, bool), (keys[:, 1:] != keys[:, :-1]).any(0)]) & real
-    group = jnp.where(real, jnp.cumsum(starts, dtype=np.int32) - 1, held)
-    first = jnp.full(held, held, np.int32).at[group].min(order, mode="drop")
+    group = jnp.where(real, jnp.cumsum(starts, dtype=np.int32) - 1, capacity)
+    first = jnp.full(capacity, capacity, np.int32).at[group].min(order, mode="drop")
     if not ascending:
         first, old = lax.sort_key_val(first, place)
-        group = take(jnp.zeros_like(place).at[old].set(place), group, 0, fill=held)
-    counts = jnp.zeros(held, int).at[group].add(1, mode="drop")
-    inverse = jnp.zeros(held, int).at[order].set(jnp.where(real, group, 0).astype(int))
+        group = take(jnp.zeros_like(place).at[old].set(place), group, 0, fill=capacity)
+    counts = jnp.zeros(capacity, int).at[group].add(1, mode="drop")
+    inverse = jnp.zeros(capacity, int).at[order].set(jnp.where(real, group, 0).astype(int))
     return jnp.where(counts > 0, first, 0).astype(int), inverse, counts, starts.sum(dtype=int)
 
 

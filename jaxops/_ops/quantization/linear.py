@@ -90,15 +90,15 @@ def _with_parameters(
 ) -> Tensor:
     """The padding rule for a tensor, a scale and a zero point: an axis that they share gets one size and capacity."""
     values: list[Any] = [None if each is None else as_tensor(each) for each in given]
-    held = None
-    while held != raw(values[0]).shape:  # a later match may narrow an axis that the scale shares
-        held = raw(values[0]).shape
+    capacities = None
+    while capacities != raw(values[0]).shape:  # a later match may narrow an axis that the scale shares
+        capacities = raw(values[0]).shape
         for at in (at for at in (1, 2) if not _is_single(values[at])):
-            along = normalize_axis(axis, len(held))
-            if block_size and values[at].ndim == len(held):
+            along = normalize_axis(axis, len(capacities))
+            if block_size and values[at].ndim == len(capacities):
                 require_static(values[0], [along])
                 require_static(values[at], [along])
-                shared = [(each, each) for each in range(len(held)) if each != along]
+                shared = [(each, each) for each in range(len(capacities)) if each != along]
             else:
                 shared = [(along, 0)] if values[at].ndim == 1 else []
             for own, other in shared:

@@ -130,8 +130,8 @@ def _numbers(digits: Array, radix: int, count: int, dtype: DTypeLike) -> Array:
     """The inverse of `_digits`. Zeros complete the last number."""
     digits = digits.astype(dtype)
     length = -(-digits.shape[-1] // count)
-    whole = jnp.pad(digits, [(0, 0)] * (digits.ndim - 1) + [(0, length * count - digits.shape[-1])])
-    return (whole.reshape(*digits.shape[:-1], length, count) * _places(radix, count, digits)).sum(-1, dtype=dtype)
+    extended = jnp.pad(digits, [(0, 0)] * (digits.ndim - 1) + [(0, length * count - digits.shape[-1])])
+    return (extended.reshape(*digits.shape[:-1], length, count) * _places(radix, count, digits)).sum(-1, dtype=dtype)
 
 
 def _common_bits(packing: Packing, word_bits: int) -> int:

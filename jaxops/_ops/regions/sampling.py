@@ -95,8 +95,8 @@ def roi_pool(
     pooling = Pooling(_WholeElements(), checked_size(output_size), takes_max=True)
 
     def pool(x: Array, boxes: Array, images: Array, sizes: Sequence[Array]) -> Array:
-        whole = lax.round(_scaled(boxes, spatial_scale), lax.RoundingMethod.AWAY_FROM_ZERO)
-        return pool_boxes(x, whole, images, sizes, pooling)
+        corners = lax.round(_scaled(boxes, spatial_scale), lax.RoundingMethod.AWAY_FROM_ZERO)
+        return pool_boxes(x, corners, images, sizes, pooling)
 
     return over_boxes(pool, x, boxes, batch_indices, channels_last)
 

@@ -148,14 +148,18 @@ class Tables:
         xp, line = self._xp, self._line()
         floor = xp.floor(self._position)
         if line is None:
-            index, rest, whole = floor, self._position - floor, 1
+            index, rest, denominator = floor, self._position - floor, 1
         else:
-            slope, start, whole = line[0], line[1], xp.maximum(line[2], 1)
+            slope, start, denominator = line[0], line[1], xp.maximum(line[2], 1)
             # These products may wrap in 32 bits. Their difference is small, so it comes out right all the same.
             index = floor.astype(int)
-            rest = xp.arange(self._stretch.capacity) * slope + start - index * whole
-            index, rest = index + rest // whole, rest % whole
-        up = {"round_prefer_floor": 2 * rest > whole, "round_prefer_ceil": 2 * rest >= whole, "ceil": rest > 0}
+            rest = xp.arange(self._stretch.capacity) * slope + start - index * denominator
+            index, rest = index + rest // denominator, rest % denominator
+        up = {
+            "round_prefer_floor": 2 * rest > denominator,
+            "round_prefer_ceil": 2 * rest >= denominator,
+            "ceil": rest > 0,
+        }
         rounding = self._stretch.rounding
         return self._clamped(index if rounding == "floor" else xp.where(up[rounding], index + 1, index))
 

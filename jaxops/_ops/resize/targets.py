@@ -73,16 +73,18 @@ def resize(
     roundings = [rounding] * len(axes) if isinstance(rounding, str) else rounding
     if len(roundings) != len(axes):
         raise ValueError(f"rounding must be one name, or one for each of the {len(axes)} axes, got {rounding}")
-    shape, held, stretches = list(x.shape), list(raw(x).shape), []
+    shape, capacities, stretches = list(x.shape), list(raw(x).shape), []
     for axis, (length, scale), rounds, region in zip(axes, changes, roundings, _regions(roi, len(axes)), strict=True):
         if not isinstance(region[0], Array) and region == (0, 1) and _is_one(scale):
             continue
         size = x.shape[axis]
         _require_elements(size, length, axis)
-        shape[axis], held[axis] = reserve(length)
+        shape[axis], capacities[axis] = reserve(length)
         reach = _reach(scale) if options.widens else 1
         factor = tuple(map(_number, scale)) if isinstance(scale, tuple) else _number(scale, np.float32)
-        stretches.append(Stretch(axis, _number(size), _number(shape[axis]), held[axis], factor, rounds, reach, region))
+        stretches.append(
+            Stretch(axis, _number(size), _number(shape[axis]), capacities[axis], factor, rounds, reach, region)
+        )
     return padded(resample(raw(x), stretches, options), shape)
 
 

@@ -188,7 +188,7 @@ class Decoder:
     def _placed(self, value: HostArray) -> jax.Array:
         placement = self._later.session._environment.placement
         with jax.enable_x64(True):
-            return placement.put(value, placement.whole)
+            return placement.put(value, placement.replicated)
 
 
 def _derived(role: str, signature: Signature, cache: Cache, tokens: HostArray, rank: int) -> HostArray:

@@ -25,11 +25,11 @@ def replacing(target: Path) -> Iterator[Path]:
     scratch, lock = work / "new", work / "lock"
     work.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(lock).acquire(blocking=False)  # the system releases it if the process dies
+        acquired = filelock.FileLock(lock).acquire(blocking=False)  # the system releases it if the process dies
     except filelock.Timeout:
         raise InputError(f"another `jaxops compile` is writing to '{target}'") from None
     try:
-        with held:
+        with acquired:
             _settle(scratch, target)
             for name in _FOLDERS:
                 (scratch / name).mkdir(parents=True)

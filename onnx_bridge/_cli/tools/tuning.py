@@ -43,13 +43,13 @@ class Trial:
 def find_trials(session: InferenceSession, feed: Feed) -> dict[str, Trial]:
     """The workloads that have a choice when the model runs on `feed`, those of the whole model last."""
     trials: dict[str, Trial] = {}
-    whole = session._environment.model
+    full_model = session._environment.model
     seen: dict[str | None, tuple[Node, Sequence[Value]]] = {}
 
     def note(workload: jaxops.Workload) -> None:
         if len(workload.candidates) > 1 and (key := workload_key(workload.kind, workload.params)) not in trials:
             alone = _alone(*seen[workload.node], is_image="conv" in workload.kind) if workload.node in seen else None
-            trials[key] = Trial(workload, *(alone or (whole, feed)))
+            trials[key] = Trial(workload, *(alone or (full_model, feed)))
 
     def observe(node: Node, inputs: Sequence[Value]) -> None:
         if node.op.heavy:
@@ -59,7 +59,7 @@ def find_trials(session: InferenceSession, feed: Feed) -> dict[str, Trial]:
         session._environment, padding=False, schedule=jaxops.Schedule(note), observer=observe
     )
     _runner(environment, feed)()
-    return dict(sorted(trials.items(), key=lambda item: item[1].model is whole))
+    return dict(sorted(trials.items(), key=lambda item: item[1].model is full_model))
 
 
 def _alone(node: Node, inputs: Sequence[Value], *, is_image: bool) -> tuple[Model, dict[str, HostArray]] | None:

@@ -34,9 +34,9 @@ def multiply_add(a: Array, b: Array, c: Array) -> Array:
 
 
 @op("jaxops::ChooseByWindow", differentiable=False)
-def choose_by_window(x: Tensor, whole: Tensor, other: Tensor, *, kernel: tuple[int, ...], first_axis: int) -> Tensor:
-    """`whole` if one window covers the image `x`, and else `other`."""
-    return whole if all(map(equal, x.shape[first_axis:], kernel)) else other
+def choose_by_window(x: Tensor, pooled: Tensor, other: Tensor, *, kernel: tuple[int, ...], first_axis: int) -> Tensor:
+    """`pooled` if one window covers the image `x`, and else `other`."""
+    return pooled if all(map(equal, x.shape[first_axis:], kernel)) else other
 
 
 def _float(b: Builder, x: str) -> str:
@@ -186,8 +186,8 @@ def average_pool(
     y = _nearest(b, b.add("Add", b.add("Div", means, scale), _float(b, zero)), x)
     if has_pads:
         return y
-    whole = global_average_pool(b, x, x_scale, x_zero, scale, zero, channels_last=last)
-    return b.add("jaxops::ChooseByWindow", x, whole, y, kernel=attributes["kernel_shape"], first_axis=1 if last else 2)
+    pooled = global_average_pool(b, x, x_scale, x_zero, scale, zero, channels_last=last)
+    return b.add("jaxops::ChooseByWindow", x, pooled, y, kernel=attributes["kernel_shape"], first_axis=1 if last else 2)
 
 
 @rewrite("com.microsoft::QLinearGlobalAveragePool", differentiable=False)
