@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import jax
 
-__all__ = ["use_platform", "use_precision"]
-
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 PLATFORMS = ("cpu", "gpu", "tpu")
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
@@ -91,9 +90,6 @@ class SizeTrace:
     def prepare(self, function: Callable[..., object], *weights: object, **options: Hashable) -> object:
         """`function(*weights, **options)`, which lays weights out. A front end does that once for constants."""
         return function(*weights, **options)
-
-    def to_device(self, constant: np.ndarray) -> Array:
-        return jnp.asarray(constant)
 
     def note_bucket(self, size: Size, capacity: int) -> None:
         """Called when a new axis gets a bucket of its own."""

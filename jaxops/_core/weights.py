@@ -3,14 +3,9 @@
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
 from jaxops._core.size_trace import active_trace, is_tracing_sizes
 
 R = TypeVar("R")
-T = TypeVar("T")
 
 
 def prepared(function: Callable[..., R], *weights: object, **options: Hashable) -> R:
@@ -18,10 +13,3 @@ def prepared(function: Callable[..., R], *weights: object, **options: Hashable) 
     if not is_tracing_sizes():
         return function(*weights, **options)
     return cast(R, active_trace().prepare(function, *weights, **options))
-
-
-def uploaded(x: np.ndarray | T) -> Array | T:
-    """A constant on the device. Anything else stays as it is."""
-    if not isinstance(x, np.ndarray):
-        return x
-    return active_trace().to_device(x) if is_tracing_sizes() else jnp.asarray(x)

@@ -12,8 +12,6 @@ from jaxops._core.padded import Tensor, TensorLike
 from jaxops._core.padding import as_tensor, require_static
 from jaxops._core.rules import same_shape
 
-__all__ = ["batch_norm"]
-
 
 def _by_channel(normalize: Callable[..., Array], x: TensorLike, *given: TensorLike, **options: object) -> Tensor:
     x = as_tensor(x)

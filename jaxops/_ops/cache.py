@@ -12,17 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._core.arithmetic import exact_divide
 from jaxops._core.jit import operator
 from jaxops._core.padded import Tensor, TensorLike
-from jaxops._core.padding import (
-    as_tensor,
-    fill,
-    on_device,
-    padded,
-    raw,
-    refit,
-    replace,
-    require_static,
-    share_axis,
-)
+from jaxops._core.padding import as_tensor, fill, on_device, padded, raw, refit, replace, require_static, share_axis
 from jaxops._core.rules import aware
 from jaxops._kernels.cpu import cache as cpu
 from jaxops._kernels.xla.cache import Rows, append

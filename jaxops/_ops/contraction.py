@@ -14,8 +14,6 @@ from jaxops._lower.deferred import lowered
 from jaxops._primitives.precision import accumulator, contraction_operands
 from jaxops._primitives.products import Product
 
-__all__ = ["matmul"]
-
 
 def einsum(equation: str, *operands: ArrayLike) -> Array:
     """`jnp.einsum` under `use_precision`, with half-precision sums kept in float32."""

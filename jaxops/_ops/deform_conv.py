@@ -18,8 +18,6 @@ from jaxops._ops.conv import checked_bias, weight_shape
 from jaxops._ops.interpolation import axis_taps, read_taps
 from jaxops._ops.layout import with_channels_first, with_channels_last
 
-__all__ = ["deform_conv"]
-
 
 @operator("strides", "pads", "dilations", "groups", "offset_groups", "channels_last", padding=aware)
 def deform_conv(

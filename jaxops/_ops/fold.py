@@ -15,8 +15,6 @@ from jaxops._core.size import Dim, equal
 from jaxops._core.windows import PerAxis, Window, per_axis
 from jaxops._ops.rearranging import reshape
 
-__all__ = ["col2im"]
-
 _MOST_UNROLLED = 8
 
 

@@ -28,8 +28,6 @@ from jaxops._core.padding import (
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim, Size, maximum, resolved
 
-__all__ = ["dft", "stft"]
-
 _MOST_SHIFTS = 16  # frames that overlap more often than this are gathered
 
 

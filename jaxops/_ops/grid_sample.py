@@ -16,8 +16,6 @@ from jaxops._core.size import Dim, equal
 from jaxops._ops.interpolation import SUPPORT, axis_taps, read_taps, restore_dtype, unfused
 from jaxops._ops.layout import with_channels_first, with_channels_last
 
-__all__ = ["affine_grid", "grid_sample"]
-
 
 @operator("method", "padding", "align_corners", "channels_last", padding=aware)
 def grid_sample(

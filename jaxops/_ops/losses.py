@@ -16,8 +16,6 @@ from jaxops._ops.gather import gather_elements, take
 from jaxops._ops.indices import as_indices, normalize_indices, signed
 from jaxops._ops.softmax import log_softmax
 
-__all__ = ["nll_loss", "softmax_cross_entropy"]
-
 _IGNORED = -1  # free once the targets are counted from the front
 
 

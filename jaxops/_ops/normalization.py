@@ -19,8 +19,6 @@ from jaxops._lower.deferred import lowered
 from jaxops._ops.casting import is_float, widened_floats
 from jaxops._primitives.statistics import Normalize
 
-__all__ = ["group_norm", "instance_norm", "layer_norm", "moments", "rms_norm"]
-
 
 def _axes(axis: int | Sequence[int], ndim: int) -> tuple[int, ...]:
     return tuple(sorted(normalize_axes([axis] if isinstance(axis, int) else axis, ndim)))

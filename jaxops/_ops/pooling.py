@@ -31,8 +31,6 @@ from jaxops._ops.casting import widened_floats
 from jaxops._ops.reductions import extreme_value, extremum, reduce_mean
 from jaxops._ops.window_reductions import counted_ranges, norm, window_argmax, window_max, window_mean, window_norm
 
-__all__ = ["argmax_pool", "average_pool", "lp_pool", "max_pool", "max_unpool"]
-
 _OPTIONS = ("kernel", "strides", "pads", "dilations", "ceil_mode", "oversized", "channels_last")
 
 

@@ -7,8 +7,6 @@ from jax.typing import ArrayLike
 from jaxops._core.jit import operator
 from jaxops._core.rules import elementwise
 
-__all__ = ["isfinite", "isinf", "isnan", "where"]
-
 
 def _comparable(x: ArrayLike) -> Array:
     """`x` in a type that has infinities. Several one-byte floats turn the constant `inf` into NaN or a number."""

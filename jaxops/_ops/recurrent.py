@@ -15,8 +15,6 @@ from jaxops._core.padding import as_tensor, fill, is_padded, match, on_device, p
 from jaxops._ops.contraction import matmul
 from jaxops._primitives.recurrence import Cell, GatedCell, MemoryCell, Recurrence, State, live_steps
 
-__all__ = ["gru", "lstm", "rnn"]
-
 Activation = Callable[[Array], Array]
 
 

@@ -15,8 +15,6 @@ from jaxops._ops.normalization import real_part
 from jaxops._ops.window_reductions import window_sum
 from jaxops._primitives.statistics import centred_moments
 
-__all__ = ["local_response_norm", "lp_normalize", "mean_variance_norm"]
-
 
 @operator("axis", "p", padding=aware)
 def lp_normalize(x: TensorLike, *, axis: int = -1, p: int = 2) -> Tensor:

@@ -15,8 +15,6 @@ from jaxops._core.padding import as_tensor, mapped, on_device, padded, raw, rese
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim
 
-__all__ = ["cosine_window", "frequency_bins", "mel_filters"]
-
 
 def _widest() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

@@ -19,8 +19,6 @@ from jaxops._core.settings import current_platform
 from jaxops._ops.contraction import matmul
 from jaxops._ops.row_blocks import in_blocks
 
-__all__ = ["svm_decisions", "svm_kernel", "svm_probabilities"]
-
 # libsvm's settings for pairwise coupling. It stops well short of convergence, so they shape the answer.
 _COUPLING_SWEEPS, _COUPLING_TOLERANCE, _LEAST_PROBABILITY = 100, 0.005, 1e-7
 _SWEEPS_A_TURN = 10  # on an accelerator, where each test of whether to go on waits for the host

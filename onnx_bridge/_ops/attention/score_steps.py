@@ -52,10 +52,6 @@ def same_sizes(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
 
-def _broadcasts(x: Tensor, *last_sizes: Dim) -> bool:
-    return Shape(x.shape).broadcasts_against(last_sizes)
-
-
 def _require(condition: object) -> None:
     if not condition:
         raise NotAttention
@@ -82,7 +78,7 @@ def gather_steps(
         elif step.kind == "softmax":
             _require(step.number in (-1, rank - 1))
         else:
-            _require(_broadcasts(x, *last))
+            _require(Shape(x.shape).broadcasts_against(last))
             rank = max(rank, x.ndim)
             _apply(found, step, grouping.finest(x))
     found.value, found.leading = grouping.finest(value), grouping.current
@@ -105,7 +101,7 @@ class _Grouping:
         """`x`, which broadcasts against the current grouping, for the grouping with the most axes."""
         if self.current is None:
             return x
-        _require(x.ndim <= len(self.current) + 2 and _broadcasts(x, *self.current, *x.shape[-2:]))
+        _require(x.ndim <= len(self.current) + 2 and Shape(x.shape).broadcasts_against([*self.current, *x.shape[-2:]]))
         used = len(Shape(x.shape[:-2]).without_leading_ones())
         if not used or same_sizes(self.current[-used:], self._finest[-used:]):
             return x
@@ -130,7 +126,7 @@ def _apply(found: Operands, step: ScoreOp, x: Tensor) -> None:
         kept = x if shown else elementwise(jnp.logical_not, x)
         found.shown = kept if found.shown is None else elementwise(jnp.logical_and, found.shown, kept)
     elif step.kind == "clear":
-        _require(_broadcasts(x, 1))
+        _require(Shape(x.shape).broadcasts_against([1]))
         found.cleared = x
     elif step.kind == "clear tied":
         found.share = _share_of_shown(x, bias, step.number)
