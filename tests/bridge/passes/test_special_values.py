@@ -7,8 +7,8 @@ import pytest
 
 import jaxops
 import onnx_bridge
-from tests.bridge.test_recognition import graph, kinds
-from tests.bridge.test_rounding import every_way
+from tests.bridge.passes.test_recognition import graph, kinds
+from tests.bridge.passes.test_rounding import every_way
 from tests.harness import assert_same, onnxruntime_outputs, run, single
 
 LEAST = float(np.finfo(np.float32).min)

@@ -194,8 +194,8 @@ def test_a_hub_cache_of_links_into_blobs_loads(external):
 
 def test_limits_are_refused_quickly_under_a_cap():
     done = subprocess.run(
-        [sys.executable, "-m", "tests.bridge.beyond_limits"],
-        cwd=Path(__file__).parents[2],
+        [sys.executable, "-m", "tests.bridge.loading.beyond_limits"],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
         timeout=240,

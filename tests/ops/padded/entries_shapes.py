@@ -1,5 +1,5 @@
 import jaxops
-from tests.padded.entry import Entry, floats, integers
+from tests.ops.padded.entry import Entry, floats, integers
 
 ENTRIES = [
     Entry("reshape", floats("n", "m", 2), shape=(-1, 2)),

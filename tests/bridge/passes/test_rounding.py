@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnx_bridge
-from tests.bridge.test_recognition import graph, kinds
+from tests.bridge.passes.test_recognition import graph, kinds
 from tests.harness import assert_same, check_gradient, check_lowers, onnxruntime_outputs, run, run_padded, single
 
 LEAST = float(np.finfo(np.float32).min)

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 
 import jaxops
-from tests.padded.entry import Entry, booleans, floats, integers
+from tests.ops.padded.entry import Entry, booleans, floats, integers
 
 X = floats("n", "m")
 ENTRIES = [

@@ -85,8 +85,8 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tests.bridge.two_processes", str(port)]
-    root = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.bridge.api.two_processes", str(port)]
+    root = Path(__file__).parents[3]
     workers = [subprocess.Popen([*command, rank], cwd=root, stdout=subprocess.PIPE, text=True) for rank in "01"]
     try:
         printed = [worker.communicate(timeout=240)[0] for worker in workers]

@@ -1,7 +1,7 @@
 import numpy as np
 
 import jaxops
-from tests.padded.entry import Entry, floats, integers
+from tests.ops.padded.entry import Entry, floats, integers
 
 IMAGES, SIGNALS = floats("b", 2, "h", "w"), floats("b", 2, "h")
 BOXES, OWNERS = floats("k", 4, low=0, high=6), integers("k", high=2)

@@ -323,6 +323,6 @@ def test_profiling_records_loading_and_each_run(model, tmp_path):
 
 @pytest.mark.parametrize("options", [onnx_bridge.SessionOptions, onnx_bridge.RunOptions])
 def test_the_manual_says_what_each_option_does(options):
-    manual = (Path(__file__).parents[2] / "docs" / "session.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "session.md").read_text()
     names = [*(field.name for field in dataclasses.fields(options)), *dir(options)]
     assert [name for name in names if name[0] != "_" and f"`{name}`" not in manual] == []

@@ -1,5 +1,5 @@
 import jaxops
-from tests.padded.entry import Entry, booleans, floats, integers
+from tests.ops.padded.entry import Entry, booleans, floats, integers
 
 
 def masked(q, k, v, mask, bias):

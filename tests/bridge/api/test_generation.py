@@ -201,7 +201,7 @@ def test_the_example_generates_under_jit_and_differentiates(tmp_path, capsys):
     decoders.export("buffers", tmp_path)
     config = {"model": {"decoder": {"num_key_value_heads": 1, "head_size": 16}}}
     (tmp_path / "genai_config.json").write_text(json.dumps(config))
-    runpy.run_path(Path(__file__).parents[2] / "examples/generate_under_jit.py")["main"](tmp_path, *PROMPTS[0])
+    runpy.run_path(Path(__file__).parents[3] / "examples/generate_under_jit.py")["main"](tmp_path, *PROMPTS[0])
     tokens, scores = capsys.readouterr().out.splitlines()
     before, after = map(float, re.findall(r"-\d+\.\d+", scores))
     assert tokens == f"tokens: {decoders.greedy('buffers', PROMPTS[0], 8)}" and before < after

@@ -1,7 +1,7 @@
 import numpy as np
 
 import jaxops
-from tests.padded.entry import Entry, Input, floats, integers
+from tests.ops.padded.entry import Entry, Input, floats, integers
 
 STEPS = floats("n", "b", 2)
 STUMP = jaxops.Tree([1, 0, 0], [0.5, 0, 0], [1, -1, -1], [2, -1, -1], [0, 10, 20])

@@ -18,7 +18,7 @@ from tests.harness import parse, with_weights
 
 pytestmark = pytest.mark.unoptimised
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DOUBLE = "g (float[2] x) => (float[2] y) { y = Add(x, x) }"
 CLIENT = """
     import importlib.metadata, importlib.util, multiprocessing, sys

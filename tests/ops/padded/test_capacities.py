@@ -6,8 +6,8 @@ import pytest
 import jaxops
 from jaxops.extend import bucket
 from tests.harness import assert_same
-from tests.padded import entries_arithmetic, entries_images, entries_indexing, entries_layers, entries_shapes
-from tests.padded.entry import AXES
+from tests.ops.padded import entries_arithmetic, entries_images, entries_indexing, entries_layers, entries_shapes
+from tests.ops.padded.entry import AXES
 
 pytestmark = pytest.mark.unoptimised
 

@@ -14,7 +14,7 @@ import jaxops
 pytestmark = pytest.mark.unoptimised
 
 FAMILIES = {
-    path.stem.removeprefix("entries_"): importlib.import_module(f"tests.padded.{path.stem}").ENTRIES
+    path.stem.removeprefix("entries_"): importlib.import_module(f"tests.ops.padded.{path.stem}").ENTRIES
     for path in sorted(Path(__file__).parent.glob("entries_*.py"))
 }
 TAKE_NO_ARRAY = {
