@@ -44,7 +44,7 @@ def test_an_empty_range_has_scale_one(size):
     assert (scale, zero_point) == (1, 0)
 
 
-@pytest.mark.parametrize("lowering", ["int8", "mixed", "float32"])
+@pytest.mark.parametrize("lowering", ["int8", "native", "float32"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_products_are_exact_beyond_float32(lowering, precision):
     rng = np.random.default_rng(1)
@@ -72,7 +72,7 @@ def test_products_broadcast_like_matmul(a_shape, b_shape, a_zero, b_zero):
     same(product, (a - (za[:, None] if za.ndim == 1 else za)) @ (b - zb))
 
 
-@pytest.mark.parametrize("lowering", ["int8", "mixed"])
+@pytest.mark.parametrize("lowering", ["int8", "native"])
 def test_integer_kernels_are_exact_at_any_size_and_sign(lowering):
     rng = np.random.default_rng(3)
     for m, k, n in [(1, 130, 70), (2, 1, 9), (9, 7, 1), *rng.integers(1, 100, (5, 3))]:
@@ -81,7 +81,7 @@ def test_integer_kernels_are_exact_at_any_size_and_sign(lowering):
             same(jaxops.quantized_matmul(a, b, 5, 7), (a.astype(np.int32) - 5) @ (b.astype(np.int32) - 7))
 
 
-@pytest.mark.parametrize("lowering", ["int8", "mixed"])
+@pytest.mark.parametrize("lowering", ["int8", "native"])
 def test_integer_products_between_transposes(lowering):
     rng = np.random.default_rng(5)
     a, b = rng.integers(0, 256, (40, 9)).astype(np.uint8), rng.integers(-128, 128, (33, 40)).astype(np.int8)
@@ -94,7 +94,7 @@ def test_mixed_signs_under_vmap(axes):
     rng = np.random.default_rng(4)
     a, b = rng.integers(0, 256, (9, 9, 9)).astype(np.uint8), rng.integers(-128, 128, (9, 9, 9)).astype(np.int8)
     a, b = (x[0] if axis is None else x for x, axis in zip((a, b), axes, strict=True))
-    with jaxops.use_schedule(lambda workload: "mixed"):
+    with jaxops.use_schedule(lambda workload: "native"):
         product = jax.vmap(jaxops.quantized_matmul, axes)(a, b)
     same(product, np.moveaxis(a, axes[0] or 0, 0).astype(np.int32) @ b.astype(np.int32))
 
@@ -102,7 +102,7 @@ def test_mixed_signs_under_vmap(axes):
 def test_mixed_signs_export_with_open_rows_for_any_platform():
     a, b = np.full((3, 16), 255, np.uint8), np.full((16, 8), -128, np.int8)
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 16"), np.uint8)
-    with jaxops.use_platform("cpu"), jaxops.use_schedule(lambda workload: "mixed"):
+    with jaxops.use_platform("cpu"), jaxops.use_schedule(lambda workload: "native"):
         exported = jax.export.export(jax.jit(jaxops.quantized_matmul), platforms=["cpu", "cuda", "tpu"])(rows, b)
     same(exported.call(a, b), np.full((3, 8), -255 * 128 * 16, np.int32))
 

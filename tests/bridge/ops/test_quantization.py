@@ -79,7 +79,7 @@ def test_scales_follow_a_waiting_transpose(rng):
     check(model, feed, weights=["s", "z"], vary=["b", "c"])
 
 
-@pytest.mark.parametrize("lowering", ["int8", "mixed", "float32"])
+@pytest.mark.parametrize("lowering", ["int8", "native", "float32"])
 def test_matmul_integer_with_constant_weights_is_exact(rng, lowering):
     a, b = rng.integers(0, 4, (2, 3, 2501)).astype(np.uint8), rng.integers(200, 256, (2501, 5)).astype(np.uint8)
     a_zero, b_zero = np.uint8(251), codes(rng, np.uint8, 5)
