@@ -78,7 +78,7 @@ class Builder:
         node = operation_node(operation, inputs, self.origin)
         return finished(node, results if isinstance(results, tuple) else [results])[0]
 
-    def elementwise(self, kind: str, *inputs: Value | float) -> Value:
+    def arithmetic(self, kind: str, *inputs: Value | float) -> Value:
         """The function of `lax` of that name. The last array gives the type, to the numbers too."""
         dtype = [each.dtype for each in inputs if isinstance(each, Value)][-1]
         values = [each if isinstance(each, Value) else constant(np.asarray(each, dtype)) for each in inputs]

@@ -85,7 +85,9 @@ class _Reader:
         if kind in _IDENTITIES or (kind == "convert_element_type" and _changes_nothing(equation)):
             return inputs
         types: list[Any] = [each.aval for each in equation.outvars]
-        if _is_reshape(kind, params, inputs, types):
+        if _is_reshape(kind, inputs, types):
+            if kind == "reshape" and params["dimensions"] is not None:
+                inputs = [Builder(origin).transpose(inputs[0], params["dimensions"])]
             node = Node("reshape", lax.reshape, inputs, {"new_sizes": types[0].shape}, origin)
         elif isinstance(call := params.get("call"), Call):
             if isinstance(call.operation, Rounded):
@@ -99,7 +101,7 @@ class _Reader:
                 self._unread.append(node)
         else:
             function = functools.partial(_bind, equation.primitive)
-            node = Node("add" if kind == "add_any" else kind, function, inputs, params, origin)
+            node = Node(_kind_of(kind, params), function, inputs, params, origin)
             node.has_effects = bool(equation.effects)
         self.nodes.append(node)
         return finished(node, types)
@@ -134,6 +136,13 @@ def _bind(primitive: Any, *operands: Any, **params: Any) -> Any:
     return primitive.bind(*operands, **primitive.get_bind_params(params))
 
 
+def _kind_of(name: str, params: Mapping[str, Any]) -> str:
+    """The rules know a primitive by its name, so one that is given more to do goes by another."""
+    if name == "reshape" or any(params.get(each) is not None for each in ("accuracy", "out_dtype")):
+        return f"{name} with options"
+    return "add" if name == "add_any" else name
+
+
 def _is_plain_call(equation: JaxprEqn) -> bool:
     """Whether the call itself means nothing to the compiler."""
     shardings = (*equation.params.get("in_shardings", ()), *equation.params.get("out_shardings", ()))
@@ -144,10 +153,10 @@ def _changes_nothing(equation: JaxprEqn) -> bool:
     return equation.invars[0].aval == equation.outvars[0].aval
 
 
-def _is_reshape(kind: str, params: Mapping[str, Any], inputs: Sequence[Value], types: Sequence[Any]) -> bool:
+def _is_reshape(kind: str, inputs: Sequence[Value], types: Sequence[Any]) -> bool:
     if kind not in ("reshape", "squeeze", "broadcast_in_dim") or types[0].sharding.mesh.explicit_axes:
         return False
     if kind != "broadcast_in_dim":
-        return kind == "squeeze" or params["dimensions"] is None
+        return True
     before, after = ([size for size in each.shape if size != 1] for each in (inputs[0], types[0]))
     return before == after

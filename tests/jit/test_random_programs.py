@@ -15,7 +15,7 @@ from tests.kernels.cases import needs_kernels
 
 pytestmark = [needs_kernels, pytest.mark.unoptimised]
 
-SEEDS = range(int(os.environ.get("JAXOPS_TEST_SEEDS", 12)))
+SEEDS = [*range(int(os.environ.get("JAXOPS_TEST_SEEDS", 12))), 85, 166]
 
 
 class Writer:
@@ -126,9 +126,10 @@ def test_a_random_program(seed):
         y, _ = forward(weights, x)
         return jnp.vdot(y, jnp.cos(jnp.arange(y.size, dtype=y.dtype)))
 
-    assert_agree(jaxops.jit(forward)(weights, x), jax.jit(forward)(weights, x), 1e-4)
-    got, want = (
-        jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(jit(jax.grad(loss, (0, 1)))(weights, x)))])
-        for jit in (jaxops.jit, jax.jit)
-    )
-    assert_agree(got, want, 1e-4)
+    def gradient(weights, x):
+        return jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(jax.grad(loss, (0, 1))(weights, x)))])
+
+    for function in (forward, gradient):
+        with jax.enable_x64(True):  # in float32, XLA 0.10 itself gets a few of these programs wrong
+            exact = jax.jit(function)(*jax.tree.map(np.float64, (weights, x)))
+        assert_agree(jaxops.jit(function)(weights, x), jax.tree.map(np.float32, exact), 1e-4)

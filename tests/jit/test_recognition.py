@@ -172,3 +172,15 @@ def test_weights_are_packed_once_inside_control_flow(rng, loop):
 
     found = kernels_checked(function, floats(rng, 8, 40), floats(rng, 40, 40) / 6, 3, packed=1)
     assert "matmul (native): tanh" in found
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("groups", [2, 4, 24])
+def test_the_gradients_of_a_grouped_convolution(rng, groups, stride):
+    """JAX regroups the weights with a reshape that transposes too."""
+
+    def loss(x, w):
+        numbers = "NHWC", "HWIO", "NHWC"
+        return jnp.sin(lax.conv_general_dilated(x, w, [stride] * 2, "SAME", None, None, numbers, groups)).sum()
+
+    assert kernels_checked(jax.grad(loss, (0, 1)), floats(rng, 2, 9, 9, 24), floats(rng, 3, 3, 24 // groups, 48) / 8)

@@ -61,7 +61,7 @@ def gate(node: Node, readers: Readers) -> bool:
     last, x, activation, factor = min(matches, key=lambda each: each[-1] != 1)
     builder = Builder(last.origin)
     y = builder.apply(activation, x, None)
-    replace(last.output, y if factor == 1 else builder.elementwise("mul", y, factor))
+    replace(last.output, y if factor == 1 else builder.arithmetic("mul", y, factor))
     return True
 
 

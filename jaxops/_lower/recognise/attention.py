@@ -36,12 +36,12 @@ class _Scores:
             self.scale *= (number if node.kind == "mul" else 1 / number) if number else math.nan
             return self.bias is None and 2**-16 <= abs(self.scale) <= 2**16
         if node.kind == "add":
-            self.bias = operand(other) if self.bias is None else builder.elementwise("add", self.bias, operand(other))
+            self.bias = operand(other) if self.bias is None else builder.arithmetic("add", self.bias, operand(other))
             return True
         shown = operand(node.inputs[0])
-        shown = shown if node.inputs[2] is scores else builder.elementwise("not", shown)
-        self.bias = builder.elementwise("select_n", shown, operand(other), self.bias or 0.0)
-        self.mask = shown if self.mask is None else builder.elementwise("and", self.mask, shown)
+        shown = shown if node.inputs[2] is scores else builder.arithmetic("not", shown)
+        self.bias = builder.arithmetic("select_n", shown, operand(other), self.bias or 0.0)
+        self.mask = shown if self.mask is None else builder.arithmetic("and", self.mask, shown)
         return True
 
 

@@ -95,7 +95,7 @@ def _has_weights_first(node: Node, left: Factor, right: Factor, readers: Readers
         return lasting[0] > lasting[1]
     if reader is not None and reader.kind == "transpose":
         places = inverse(reader.params["permutation"])
-        return max(places[axis] for axis in own[0]) > max(places[axis] for axis in own[1])
+        return sorted(places[axis] for axis in own[0])[-1:] > sorted(places[axis] for axis in own[1])[-1:]
     return left.value.ndim == 2 < right.value.ndim and len(right.free) > 1 and right.summed != (0,)
 
 

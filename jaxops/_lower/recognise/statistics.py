@@ -51,7 +51,7 @@ def normalization(node: Node, readers: Readers) -> bool:
                 builder = Builder(last.origin)
                 operation = Normalize(reading.reduced, variance.constant, is_centred)
                 y = builder.reshape(builder.apply(operation, builder.reshape(x, frame), None, None), last.output.shape)
-                replace(last.output, y if scale is None else builder.elementwise("mul", y, scale))
+                replace(last.output, y if scale is None else builder.arithmetic("mul", y, scale))
                 return True
     return False
 
