@@ -36,6 +36,7 @@ def jit(function: Callable[P, R] | None = None, /, **options: Any) -> Any:
 
     It finds the products, convolutions, pools, normalisations, activations and attention in ordinary JAX code, and in
     its gradients. A weight that is a JAX array is packed once, and that copy is kept for as long as the array lives.
+    Weights that are donated, trained or often replaced are not packed, nor are any under another transformation.
     The result has a method `explain()`, which lists the kernels.
 
     >>> layer = jaxops.jit(lambda x, w, b: jax.nn.relu(x @ w + b))

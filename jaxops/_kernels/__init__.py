@@ -1,4 +1,4 @@
-"""The ways to compute a workload. `xla` holds each one's definition, for every device; `cpu` holds our own kernels.
+"""The ways to compute a workload: in plain JAX for every device (`xla`), and our own kernels (`cpu`, `cuda`).
 
 `kinds` lists them all, under the names that schedules use.
 """

@@ -91,7 +91,7 @@ class Kind(Generic[P]):
         return tuple(each.name for each in self.kernels)
 
     def choose(self, problem: P, node: str | None = None) -> Kernel[P]:
-        """The schedule's kernel, or else the built-in rule's. Pass it to `jit` as a static argument."""
+        """The schedule's kernel, or else the built-in rule's."""
         default = best(self.kernels, problem)
         chooser: Callable[[Workload], str | None] | None = active_schedule.value
         if chooser is None:

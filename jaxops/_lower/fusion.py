@@ -51,7 +51,7 @@ class _Chain:
                 self.add(node)
             except _Refused as refusal:
                 return f"{_named(node)}, because {refusal}" if node.kind in ELEMENTWISE else None
-        takers = [each for each in readers[self.value] if each is not None and each.kind in ELEMENTWISE]
+        takers = [each for each in readers[self.value] if each is not None and each.kind in ELEMENTWISE & _STEPS.keys()]
         if not takers:
             return None
         reason = "is an output too" if None in readers[self.value] else f"has {len(readers[self.value])} readers"

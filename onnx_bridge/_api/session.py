@@ -27,7 +27,7 @@ from onnx_bridge._api.loader import Loader, Signature
 from onnx_bridge._api.samples import check_dimensions
 from onnx_bridge._api.stores import CompiledFolder, open_store
 from onnx_bridge._api.warmup import Progress, warm_up
-from onnx_bridge._compile import disk_cache, forks
+from onnx_bridge._compile import forks
 from onnx_bridge._compile.environment import Call, Environment
 from onnx_bridge._compile.interrupts import has_x64
 from onnx_bridge._compile.memory import is_out_of_memory
@@ -45,6 +45,8 @@ Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, object]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[str, object]]
 
 _IDLE_KEYWORDS = {"read_config_from_model"}
+
+_PLAIN_CALL = Call()
 
 
 class InferenceSession:
@@ -117,7 +119,6 @@ class InferenceSession:
         self._also_accepted = {*self._signature.unused, *self._defaults}
         self._lock = threading.Lock()
         threads = self._loader.threads
-        self._plain_call = Call(may_poll=threads != 1)
         background = background and threads != 1 and os.environ.get("JAXOPS_BACKGROUND", "").strip() != "0"
         settings = (buckets is not False, checked_buckets(buckets, self._inputs), precision, checked_schedule(schedule))
         keeps = bool(self._options.enable_cpu_mem_arena)
@@ -129,7 +130,6 @@ class InferenceSession:
             weakref.finalize(self, self._profile.end)
 
     def _load(self, source: ModelSource, placement: Placement) -> tuple[Model, Signature]:
-        disk_cache.heal()
         model, signature = self._loader.read(source)
         if isinstance(placement, MeshPlacement):
             placement.check_rules(model.constants)
@@ -152,7 +152,7 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Value], run_options: RunOptions | None = None
     ) -> list[Value]:
         """Compute the named outputs, by default all. They are new, writable NumPy arrays."""
-        call = self._plain_call if run_options is None else dataclasses.replace(self._plain_call, options=run_options)
+        call = _PLAIN_CALL if run_options is None else Call(run_options)
         return self._run(output_names, input_feed, call, on_device=False)
 
     def run_on_device(
@@ -212,9 +212,9 @@ class InferenceSession:
         self, names: Sequence[str] | None, feed: Mapping[str, Value], call: Call, on_device: bool
     ) -> list[Value]:
         types, program = self._inputs, self._program
-        may_repeat = call is self._plain_call and self._profile is None and type(feed) is dict
+        may_repeat = call is _PLAIN_CALL and self._profile is None and type(feed) is dict
         if may_repeat and (repeat := program.repeat) is not None:
-            outputs = repeat.run(feed, [self._position(name) for name in names] if names else None, call.may_poll)
+            outputs = repeat.run(feed, [self._position(name) for name in names] if names else None)
             if outputs is not None:
                 return outputs
         if type(feed) is not dict or feed.keys() != types.keys():
@@ -294,7 +294,7 @@ class InferenceSession:
         warm_up(run, self._program, environment, self._inputs, example, wanted, progress)
 
     def explain(self) -> str:
-        """The stages, and which node forced each cut.
+        """The stages, which node forced each cut, the kernels with their epilogues, and the fusions that were refused.
 
         For each stage it also gives the compilations so far, the time that calls have waited for them, the average
         share of a call that was padding, and the dimensions that are padded or kept exact.

@@ -58,7 +58,6 @@ def _keep_compilations() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxops" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-        disk_cache.heal(prefix="")  # every entry in this folder is ours
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -94,7 +94,6 @@ class Call:
     donated: frozenset[str] = frozenset()
     check_indices: bool = True
     announced: frozenset[str] | None = None  # in a run of `warmup`, the dimensions for which it was given ranges
-    may_poll: bool = False  # whether the caller waits for the results anyway, and may keep a core busy meanwhile
 
     def keeping(self, donatable: frozenset[str]) -> "Call":
         """This call, donating only what is in `donatable`."""

@@ -1,6 +1,7 @@
 """A compiled stage: binding it to the sizes of a call, and calling it."""
 
 import dataclasses
+import functools
 import math
 import operator
 import threading
@@ -17,7 +18,6 @@ from onnx_bridge._compile.interrupts import LoopCaller
 from onnx_bridge._compile.lowering import every_node, is_random, node_name
 from onnx_bridge._compile.metadata import Entry, StageMetadata
 from onnx_bridge._compile.planner import StagePlan
-from onnx_bridge._compile.polling import Poller
 from onnx_bridge._compile.seeds import next_seed
 from onnx_bridge._compile.values import fitted
 from onnx_bridge._graph.errors import IndexOutOfRangeError
@@ -68,7 +68,7 @@ class Executable:
         self._run = environment.workspace.lend if metadata.borrows else operator.call
         self.last_call = 0
         self._lock = threading.Lock()
-        self._random, self._poller, self._call_loop = is_random(plan), Poller(), LoopCaller()
+        self._random, self._call_loop = is_random(plan), LoopCaller()
         self._loops = any(node.subgraphs and not node.has(Trait.BRANCHES) for node in every_node(plan))
         self._assumes = any(fault.message is None for fault in metadata.faults)
         self._shardings = list(map(placement.sharding, metadata.shapes))
@@ -104,13 +104,7 @@ class Executable:
             if placement.is_mesh:
                 operands = list(map(placement.put, operands, self._shardings))
             seed = next_seed() if self._random else None
-
-            def run() -> list[Array]:
-                results = self._run(compiled, weights, binding.roots, seed, *operands)
-                if call.may_poll and placement.shares_host_memory:
-                    self._poller.wait_briefly(results[-1])
-                return results
-
+            run = functools.partial(self._run, compiled, weights, binding.roots, seed, *operands)
             results = self._call_loop(run) if self._loops and call.check_indices else run()
             if metadata.faults and (call.check_indices or self._assumes):
                 self._raise_fault(*np.asarray(results[-1]).tolist())
@@ -132,12 +126,10 @@ class Executable:
         is_special = self._random or self._loops or self._assumes or self._placement.is_mesh
         return not is_special and self._placement.shares_host_memory and self.code.compiled is not None
 
-    def call_plainly(self, binding: Binding, operands: Sequence[HostArray], may_poll: bool) -> list[Array] | None:
+    def call_plainly(self, binding: Binding, operands: Sequence[HostArray]) -> list[Array] | None:
         """The device's results for operands of the compiled shapes, or None if a check fails."""
         compiled, weights, _ = self.code
         results = self._run(compiled, weights, binding.roots, None, *operands)  # type: ignore[arg-type]
-        if may_poll:
-            self._poller.wait_briefly(results[-1])
         return None if self.metadata.faults and any(np.asarray(results[-1]).tobytes()) else results
 
     def _raise_fault(self, number: int, value: int, limit: int) -> None:

@@ -20,7 +20,7 @@ def _rounded_if_mergeable(total: Array) -> Array:
     """XLA reorders a sum only to join its constants. A session's weights are arguments, so a bias needs no guard."""
     state = trace.current()
     constants = [x for x in state.inputs if isinstance(x, np.ndarray)]
-    return rounded(total) if any(x.size <= Constant.FEW or not state.can_cut for x in constants) else total
+    return rounded(total) if any(x.size <= Constant.FEW or not state.in_session for x in constants) else total
 
 
 def _add(a: Array, b: Array) -> Array:

@@ -107,7 +107,7 @@ def _compiled(attempt: _Attempt, what: str, otherwise: _Attempt | None = None) -
     except (_Mismatch, BridgeError) as error:
         state.node = node
         reason = f"{what} differ: {error}" if isinstance(error, _Mismatch) else f"it cannot be compiled whole: {error}"
-        if state.can_cut:
+        if state.in_session:
             raise NeedsCut(node, reason) from error
         if otherwise is not None:
             return otherwise()
@@ -174,7 +174,7 @@ class _Iteration:
             lambda each: (each[0] + 1, self(each[1], each[0])[0]),
             (start, self.start(going)),
         )
-        if not state.can_cut:
+        if not state.in_session:
             arrays = [forward_only(x, f"{state.node.origin} has no known trip count") for x in arrays]
         return (number, going, *self.carried.restore(arrays))
 
@@ -225,12 +225,12 @@ def loop(
             return iteration.scan(cast(int, trips), jax.core.max_dim(trips, 0), condition)
         if trips is not None and state.trips * getattr(trips, "hint", trips) <= limits.INLINE_TRIPS and given is None:
             count, capacity = reserve(apply("max", trips, 0))
-            outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.can_cut else 1)
+            outer, state.trips = state.trips, state.trips * (max(capacity, 1) if state.in_session else 1)
             try:
                 return iteration.scan(count, capacity, condition)
             finally:
                 state.trips = outer
-        if state.can_cut:
+        if state.in_session:
             raise NeedsCut(node, "it may run for long, and the host can interrupt it")
         if trips is not None and not obeys and given is None and trips < np.iinfo(np.int32).max:
             return iteration.scan(trips, trips, condition)

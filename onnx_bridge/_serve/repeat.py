@@ -55,7 +55,7 @@ class Repeat:
         host = [each.tobytes() for each in arguments.host]
         return cls(binding, statistics, inputs, host, [unpadded[name] for name in graph.outputs])
 
-    def run(self, feed: Mapping[str, Value], positions: Sequence[int] | None, may_poll: bool) -> list[Value] | None:
+    def run(self, feed: Mapping[str, Value], positions: Sequence[int] | None) -> list[Value] | None:
         """The outputs at `positions`. It is None for any other feed, and for a fault, which the long way explains."""
         if len(feed) != len(self.inputs):
             return None
@@ -71,7 +71,7 @@ class Repeat:
         executable, statistics, places = self.binding.executable, self.statistics, self.places
         wanted = places if positions is None else [places[at] for at in positions]
         try:
-            if (results := executable.call_plainly(self.binding, operands, may_poll)) is None:
+            if (results := executable.call_plainly(self.binding, operands)) is None:
                 return None
             outputs = [taken_from_cpu(results[place]) for place in wanted]
         except (jax.errors.JaxRuntimeError, MemoryError):

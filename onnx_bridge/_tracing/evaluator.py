@@ -75,7 +75,7 @@ def _explain_exact(error: NeedsExact, node: Node) -> None:
     error.node = error.node or node
     state = trace.current()
     for root in error.roots:
-        if root.traced and state.can_cut:
+        if root.traced and state.in_session:
             raise NeedsCut(state.sources[root.index], f"{node.origin} needs its size")
         if root.traced:
             raise InputError(
@@ -131,7 +131,7 @@ def _call(node: Node, inputs: list[Value], attributes: Attributes) -> Value:
         if op.padding is None:
             raise NeedsExact(*open_sizes)
         function = functools.partial(op.padding, op.function)
-        if not trace.current().can_cut:
+        if not trace.current().in_session:
             inputs = [harmless(value) for value in inputs]
     return function(*inputs, **attributes)
 
@@ -161,7 +161,7 @@ def host_value(value: Value, node: Node, position: int) -> HostArray | SizeArray
     state, name = trace.current(), node.inputs[position]
     if isinstance(value, Padded):
         raise NeedsExact(*value.sizes)
-    if state.can_cut and not node.has(Trait.TRIMS):
+    if state.in_session and not node.has(Trait.TRIMS):
         raise NeedsCut(node, f"it needs the value of '{name}'")
     sized = node.op.input_name(position) in node.op.sized_inputs
     if sized and value.dtype.kind in "iu" and value.size <= _MOST_TRACED_SIZES:

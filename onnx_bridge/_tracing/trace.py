@@ -58,7 +58,7 @@ class Trace(SizeTrace):
 
     def __post_init__(self) -> None:
         super().__init__(self.per_octave)
-        self.skips_padding = self.can_cut
+        self.skips_padding = self.in_session
         self.shared: dict[Hashable, Any] = {}  # what adapters have worked out for one node, and the next can use
         self.node: Node
         self.inputs: tuple[Value, ...] = ()
@@ -72,7 +72,8 @@ class Trace(SizeTrace):
         self.trips = 1  # how often the node being traced will run, through all the loops around it
 
     @property
-    def can_cut(self) -> bool:
+    def in_session(self) -> bool:
+        """A session can cut a stage, pad and raise for an index. Under `to_jax` there is only the one program."""
         return self.capacities is None
 
     @contextlib.contextmanager
@@ -167,7 +168,7 @@ def require(ok: Plain | bool, values: ArrayLike, message: str, limit: ArrayLike 
         if not np.all(ok):
             value = np.broadcast_to(values, np.shape(ok))[~np.asarray(ok)].flat[0]
             raise IndexOutOfRangeError(f"{trace.node.origin}: {message.format(value=value, limit=limit)}")
-    elif trace.can_cut and np.size(ok):
+    elif trace.in_session and np.size(ok):
         trace.report(ok, Check(trace.node, message), values, limit)
 
 
@@ -177,7 +178,7 @@ def check_indices(indices: Plain, size: Dim, axis: int) -> None:
     limit = trace.size_on_device(size) if isinstance(size, Size) else size
     if not isinstance(size, (int, Size)):  # symbolic, under jax.export
         return
-    if isinstance(indices, Array) and trace.can_cut and indices.size > faults.FEW:
+    if isinstance(indices, Array) and trace.in_session and indices.size > faults.FEW:
         indices = cpu.index_range(indices)
     wide = indices.astype(int) if isinstance(indices, Array) else indices.astype(np.int64)
     name = trace.node.inputs[0].replace("{", "{{").replace("}", "}}")

@@ -1,1 +1,1 @@
-"""Kernels in JAX. They run on every device, and are what the others are tested against and fall back on."""
+"""Kernels in JAX. They run on every device, and serve wherever our own do not."""

@@ -5,7 +5,6 @@ import gc
 import os
 import sys
 import weakref
-import zlib
 
 import jax
 import numpy as np
@@ -15,7 +14,6 @@ from typer.testing import CliRunner
 
 from jaxops.extend import cpu
 from onnx_bridge import BridgeError, ExecutionError, InferenceSession, OrtValue, _cli
-from onnx_bridge._compile import disk_cache
 from tests.bridge.processes import python
 from tests.harness import classifier, parse, with_weights
 
@@ -105,19 +103,6 @@ def test_a_cache_entry_that_was_cut_short_heals(user, tmp_path):
     assert stages
     healed = run()
     assert all(healed[path] > size * 0.9 for path, size in stages.items())
-
-
-def test_healing_keeps_whole_entries_and_those_of_others(tmp_path, request):
-    before = jax.config.jax_compilation_cache_dir
-    request.addfinalizer(lambda: jax.config.update("jax_compilation_cache_dir", before))
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    whole = zlib.compress(np.random.default_rng(0).bytes(99))
-    kept = {"jit_run-whole-cache": whole, "jit_run-new-cache": b"another form", "jit_train-cut-cache": whole[:9]}
-    cut = {f"jit_run-{length}-cache": whole[:length] for length in range(len(whole))}
-    for name, data in (kept | cut | {"jit_run-zeros-cache": bytes(99)}).items():
-        (tmp_path / name).write_bytes(data)
-    disk_cache.heal()
-    assert {path.name for path in tmp_path.glob("*-cache")} == kept.keys()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on memory that the system enforces")

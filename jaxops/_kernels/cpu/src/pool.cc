@@ -63,26 +63,27 @@ bool soon(const Condition& condition) {
 
 // Which worker spins on which core. XLA's thread is often woken on the core of one, which then waits for milliseconds
 // while the core that Python has left stays idle. So a caller sends such a worker elsewhere.
-class Seats {
+class SpinningWorkers {
 #ifdef __linux__
  public:
-  // For a worker, whose seat was `seat`. Both give its new one.
-  int take(int seat) {
+  // For a worker, whose core was `last`. Both give its new one.
+  int enter(int last) {
     const int core = sched_getcpu();
-    if (core != seat) leave(seat);
-    if (is_seat(core) && owners_[core].load(std::memory_order_relaxed) != own_id()) owners_[core].store(own_id());
+    if (core != last) leave(last);
+    if (is_known(core) && owners_[core].load(std::memory_order_relaxed) != own_id()) owners_[core].store(own_id());
     return core;
   }
 
-  int leave(int seat) {
+  int leave(int last) {
     pid_t own = own_id();
-    if (is_seat(seat)) owners_[seat].compare_exchange_strong(own, 0);
+    if (is_known(last)) owners_[last].compare_exchange_strong(own, 0);
     return -1;
   }
 
-  void claim() {
+  void make_room() {
     const int core = sched_getcpu();
-    const pid_t worker = is_seat(core) && owners_[core].load(std::memory_order_relaxed) ? owners_[core].exchange(0) : 0;
+    const pid_t worker =
+        is_known(core) && owners_[core].load(std::memory_order_relaxed) ? owners_[core].exchange(0) : 0;
     if (!worker) return;
     const std::lock_guard lock(mutex_);
     cpu_set_t allowed;
@@ -93,7 +94,7 @@ class Seats {
   }
 
  private:
-  static bool is_seat(int core) { return core >= 0 && core < CPU_SETSIZE; }
+  static bool is_known(int core) { return core >= 0 && core < CPU_SETSIZE; }
   static pid_t own_id() {
     static thread_local const pid_t id = pid_t(syscall(SYS_gettid));
     return id;
@@ -103,9 +104,9 @@ class Seats {
   std::mutex mutex_;
 #else
  public:
-  int take(int) { return -1; }
+  int enter(int) { return -1; }
   int leave(int) { return -1; }
-  void claim() {}
+  void make_room() {}
 #endif
 };
 
@@ -144,7 +145,7 @@ class Pool {
     }
     job->threads.store(threads, std::memory_order_relaxed);
     job->work = work, job->context = context, job->mode = float_mode();
-    if (++callers_ == 1) seats_.claim();
+    if (++callers_ == 1) spinning_.make_room();
     job->gate.fetch_or(Job::kOpen);
     announce();
     job->take_part(0);
@@ -196,18 +197,18 @@ class Pool {
     pthread_setname_np(pthread_self(), "jaxops");
 #endif
     using Clock = std::chrono::steady_clock;
-    int seat = -1;
+    int core = -1;
     for (auto deadline = Clock::now() + kSpin;;) {
-      seat = seats_.take(seat);
+      core = spinning_.enter(core);
       const uint64_t seen = news_.load();
       const auto has_news = [&] { return news_.load() != seen; };
       for (Job& job : jobs_) {
         if (help(job, thread)) deadline = Clock::now() + kSpin;
       }
       while (!soon(has_news)) {
-        seat = seats_.take(seat);
+        core = spinning_.enter(core);
         if (Clock::now() < deadline) continue;
-        seat = seats_.leave(seat);
+        core = spinning_.leave(core);
         std::unique_lock lock(mutex_);
         ++sleepers_;
         wake_.wait(lock, has_news);
@@ -218,7 +219,7 @@ class Pool {
   }
 
   Job jobs_[kJobs];
-  Seats seats_;
+  SpinningWorkers spinning_;
   alignas(128) std::atomic<uint64_t> news_{0};
   std::atomic<int> callers_{0}, sleepers_{0}, started_{0};
   std::mutex mutex_;
