@@ -16,7 +16,7 @@ from jaxops.extend import cpu
 from onnx_bridge._api.compat.install import uninstalled
 from onnx_bridge._cli import bench, compare, compile, doctor, generate, inspect, run, tune
 from onnx_bridge._cli.console import complain
-from onnx_bridge._compile import disk_cache, threads
+from onnx_bridge._compile import threads
 from onnx_bridge._compile.memory import is_out_of_memory
 from onnx_bridge._graph.errors import BridgeError
 

@@ -184,3 +184,14 @@ def test_the_gradients_of_a_grouped_convolution(rng, groups, stride):
         return jnp.sin(lax.conv_general_dilated(x, w, [stride] * 2, "SAME", None, None, numbers, groups)).sum()
 
     assert kernels_checked(jax.grad(loss, (0, 1)), floats(rng, 2, 9, 9, 24), floats(rng, 3, 3, 24 // groups, 48) / 8)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(16, []), (256, ["matmul (native)"])])
+def test_a_small_product_of_changing_operands_is_left_to_xla(rng, monkeypatch, rows, kernels):
+    monkeypatch.undo()
+    assert kernels_checked(lambda x, w: jnp.cos(x) @ jnp.sin(w), floats(rng, rows, 64), floats(rng, 64, 64)) == kernels
+
+
+def test_a_training_step_does_not_pack_its_batch(rng):
+    step = jax.grad(lambda w, x: jnp.sin(x @ w).sum())
+    assert kernels_checked(step, floats(rng, 48, 32), floats(rng, 64, 48), packed=0)

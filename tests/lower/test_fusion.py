@@ -69,7 +69,7 @@ def test_a_refused_fusion_is_listed_with_its_reason(rng, results, node, reason):
 
 
 def test_a_jax_function_lists_its_epilogue_and_refusal_too(rng):
-    x, w = floats(rng, 5, 40), floats(rng, 40, 40) / 6
+    x, w = floats(rng, 5, 40), jax.device_put(floats(rng, 40, 40) / 6)
     function = jaxops.jit(lambda x, w: x / jax.nn.sigmoid(x @ w))
     assert_same(function(x, w), x * (1 + np.exp(-x @ w)))
     layer, rest = explained(function)

@@ -13,6 +13,7 @@ from jaxops._primitives.constant import FEW
 from jaxops._primitives.products import Product
 
 _FEWEST_COLUMNS, _SHALLOWEST = 8, 4
+SMALLEST_UNPACKED = 2**19  # multiplications; XLA does fewer sooner, unless the weights can be packed once
 
 
 class Factor(NamedTuple):
@@ -63,6 +64,8 @@ def product(node: Node, readers: Readers) -> bool:
     m, k, n = rows.count(rows.free), rows.count(rows.summed), weights.count(weights.free)
     if n < _FEWEST_COLUMNS or k < _SHALLOWEST or m * k * n < SMALLEST:
         return False
+    if weights.value.known is None and node.output.size * k < SMALLEST_UNPACKED:
+        return False
     pairs = sorted(zip(rows.summed, weights.summed, strict=True))
     batch = [[[axis] for axis in each.batch] for each in (rows, weights)]
     leading = [rows.free] if rows.batch or not rows.free else [[axis] for axis in rows.free]
@@ -91,7 +94,8 @@ def _has_weights_first(node: Node, left: Factor, right: Factor, readers: Readers
         if any(are_biased := [varying == long_axes(node.output.shape, each) for each in own]):
             return are_biased[0]
     lasting = [_how_lasting(each.value) for each in (left, right)]
-    if lasting[0] != lasting[1] and not left.batch:
+    sums_samples = 0 in left.summed and 0 in right.summed  # as the gradient of a layer's weights does
+    if lasting[0] != lasting[1] and not left.batch and not (sums_samples and max(lasting) < 2):
         return lasting[0] > lasting[1]
     if reader is not None and reader.kind == "transpose":
         places = inverse(reader.params["permutation"])
