@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+import jaxops
 import onnx_bridge
 from benchmarks import catalogue
 from onnx_bridge._cli.tools.contest import Contestant, contestants, measure
@@ -31,12 +32,11 @@ def start_up(name: str, path: Path, feed: dict) -> None:
 
 def imported(name: str, path: Path, feed: dict) -> None:
     session, (fn, params) = onnx_bridge.InferenceSession(path), onnx_bridge.to_jax(path)
-    jitted = jax.jit(fn)
-    calls = {"session": lambda: session.run(None, feed), "to_jax": lambda: jax.block_until_ready(jitted(params, feed))}
-    times = interleaved(calls, rounds=7, burst=0.15)
-    print(
-        f"{name}: to_jax under jit takes {times['to_jax'].median / times['session'].median:.2f} times a session's time"
-    )
+    jitted = {"jax.jit": jax.jit(fn), "jaxops.jit": jaxops.jit(fn)}
+    calls = {key: lambda f=f: jax.block_until_ready(f(params, feed)) for key, f in jitted.items()}
+    times = interleaved({"session": lambda: session.run(None, feed), **calls}, rounds=7, burst=0.15)
+    for key in jitted:
+        print(f"{name}: to_jax under {key} takes {times[key].median / times['session'].median:.2f} of a session's time")
 
 
 def chain(nodes: list[onnx.NodeProto], width: int, weights: list[onnx.TensorProto]) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from tests.kernels.cases import needs_kernels
 
 pytestmark = [needs_kernels, pytest.mark.unoptimised]
 
-SEEDS = [*range(int(os.environ.get("JAXOPS_TEST_SEEDS", 12))), 85, 166]
+SEEDS = range(int(os.environ.get("JAXOPS_TEST_SEEDS", 12)))
 
 
 class Writer:
@@ -67,7 +67,7 @@ class Writer:
             shape[max(axis, 1) - 1 : max(axis, 1) + 1] = [-1]
         else:
             shape[axis : axis + 1] = [math.gcd(shape[axis], self.pick(1, 2, 4, 3)), -1]
-        return x.reshape(shape)
+        return lax.reshape(x, x.reshape(shape).shape, self.pick(None, None, self.rng.permutation(x.ndim).tolist()))
 
     def arithmetic(self, x):
         alike = [each for each in self.earlier if each.shape == x.shape and each is not x]
@@ -76,14 +76,30 @@ class Writer:
         return self.pick(x + other, x * other, other - x, x / (2 + jnp.cos(other)))
 
     def activation(self, x):
-        return self.pick(jax.nn.gelu, jax.nn.silu, jax.nn.elu, jnp.tanh, jax.nn.sigmoid, jax.nn.mish)(x)
+        smooth = jax.nn.gelu, jax.nn.silu, jax.nn.elu, jnp.tanh, jax.nn.sigmoid, jax.nn.mish
+        return self.pick(*smooth, jax.nn.relu6, jax.nn.leaky_relu, jax.nn.hard_swish, jnp.negative)(x)
+
+    def attention(self, x):
+        along, summed = self.rng.permutation(x.ndim)[:2]
+        places = "abcdefghijkl"[: x.ndim]
+        others, pairs = places.replace(places[along], "z"), places.replace(places[summed], "z")
+        scores = jnp.einsum(f"{places},{others}->{pairs}", x, jnp.sin(x)) / x.shape[summed]
+        rows, columns = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (along, summed))
+        bias = self.weight(*(self.pick(1, size) for size in scores.shape))
+        scores = self.pick(scores, scores + bias, jnp.where(columns <= rows, scores + bias, -1e30))
+        return jnp.einsum(f"{pairs},{others}->{places}", jax.nn.softmax(scores, self.pick(summed, summed, along)), x)
+
+    def loop(self, x):
+        w = self.weight(x.shape[-1], x.shape[-1], fan=x.shape[-1])
+        return lax.scan(lambda h, row: (jnp.tanh(h @ w + row), h), x[0], x, reverse=self.pick(False, True))[1]
 
     def statistic(self, x):
         axes = tuple({self.axis(x), self.pick(self.axis(x), x.ndim - 1)})
         scaled = jax.nn.standardize(x, axes, epsilon=0.5)
         summed = x.mean(axes[0]) if x.ndim > 2 else x
+        rms = x * lax.rsqrt((x * x).mean(axes, keepdims=True) + 0.5) * self.weight(x.shape[-1])
         return self.pick(
-            scaled, jax.nn.softmax(x, axes), jax.nn.log_softmax(x, axes), summed, x * x.mean(axes, keepdims=True)
+            rms, scaled, jax.nn.softmax(x, axes), jax.nn.log_softmax(x, axes), summed, x * x.mean(axes, keepdims=True)
         )
 
     def move(self, x):
@@ -100,11 +116,15 @@ class Writer:
             jnp.repeat(x, 2, axis),
             jnp.cumsum(x, axis) / size,
             jnp.where(lax.broadcasted_iota(np.int32, x.shape, axis) < size // 2, x, 1),
+            jnp.tile(x, window),
+            jnp.stack(jnp.split(x, math.gcd(size, 2), axis), self.axis(x)) if x.ndim < 5 else x,
+            x.at[0].set(x[-1]),
             lax.reduce_window(x, 0.0, lax.add, window, window, "SAME"),
         )
 
     def run(self, x):
-        heavy, light = (self.product, self.convolution), (self.transpose, self.reshape, self.statistic, self.move)
+        heavy = *[self.product, self.convolution] * 2, self.attention, self.loop
+        light = self.transpose, self.reshape, self.statistic, self.move
         for at in range(9):
             self.earlier.append(x)
             y = self.pick(*heavy if at % 4 == 0 else (*light, self.arithmetic, self.arithmetic, self.activation))(x)

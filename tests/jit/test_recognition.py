@@ -195,3 +195,10 @@ def test_a_small_product_of_changing_operands_is_left_to_xla(rng, monkeypatch, r
 def test_a_training_step_does_not_pack_its_batch(rng):
     step = jax.grad(lambda w, x: jnp.sin(x @ w).sum())
     assert kernels_checked(step, floats(rng, 48, 32), floats(rng, 64, 48), packed=0)
+
+
+def test_a_product_that_has_only_batch_axes_left(rng):
+    def dots(a, b):
+        return lax.dot_general(a, b, (([2], [2]), ([0, 1], [0, 1]))).T
+
+    assert not kernels_checked(dots, floats(rng, 4, 5, 64), floats(rng, 4, 5, 64))
