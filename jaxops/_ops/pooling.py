@@ -26,7 +26,7 @@ from jaxops._core.padding import (
 from jaxops._core.rules import aware
 from jaxops._core.size import Dim, Size
 from jaxops._core.sliding import Pads, WindowPlan, is_same, place_window, with_one_place
-from jaxops._core.windows import PerAxis, Window, per_axis, spatial_axes
+from jaxops._core.windows import PerAxis, per_axis, spatial_axes
 from jaxops._ops.casting import widened_floats
 from jaxops._ops.reductions import extreme_value, extremum, reduce_mean
 from jaxops._ops.window_reductions import counted_ranges, norm, window_argmax, window_max, window_mean, window_norm
@@ -155,20 +155,11 @@ def lp_pool(
     return placed.result(window_norm(placed.input(x, 0), p=p, window=placed.window, first_axis=placed.axes[0]))
 
 
-@operator("shape", "kernel", "strides", "pads", padding=aware)
-def max_unpool(
-    values: TensorLike,
-    indices: TensorLike,
-    shape: Sequence[Dim] | None = None,
-    *,
-    kernel: Sequence[int] = (),
-    strides: PerAxis = 1,
-    pads: PerAxis = 0,
-) -> Tensor:
+@operator("shape", padding=aware)
+def max_unpool(values: TensorLike, indices: TensorLike, shape: Sequence[Dim]) -> Tensor:
     """Zeros of `shape`, with `values` at the flat `indices`, such as those of `argmax_pool`.
 
-    Where indices repeat, the last value stays. A value whose index is out of range is dropped. Without `shape`, it is
-    the least that pooling with `kernel`, `strides` and `pads` takes to the shape of `values`.
+    Where indices repeat, the last value stays. A value whose index is out of range is dropped.
 
     >>> jaxops.max_unpool(jnp.array([[[5, 4]]]), jnp.array([[[1, 3]]]), (1, 1, 4))
     Array([[[0, 5, 0, 4]]], dtype=int32)
@@ -176,10 +167,6 @@ def max_unpool(
     values, indices = as_tensor(values), as_tensor(indices)
     if values.ndim != indices.ndim:
         raise ValueError(f"values and indices must have one shape, got {values.shape} and {indices.shape}")
-    if shape is None:
-        if len(kernel) != values.ndim - 2:
-            raise ValueError(f"without a shape, the kernel needs a size for each spatial axis of {values.shape}")
-        shape = *values.shape[:2], *Window.checked(kernel, strides, 1, pads).transposed_sizes(values.shape[2:])
     for axis in range(values.ndim):
         values, indices = match((values, axis), (indices, axis))
     sizes, capacities = zip(*map(reserve, shape), strict=True)

@@ -1,5 +1,7 @@
 """Compiling for a device that is not there. The CPU's compiler stands in; `make accelerators` uses the real ones."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +66,8 @@ def test_a_type_that_a_tpu_lacks_is_refused_at_its_node(given, to, name):
 
 def test_a_refusal_names_the_first_node_with_a_type_that_a_tpu_has_in_part(stand_in, monkeypatch):
     model = parse("g (float[3] x) => (y) { a = Relu(x) [wide] b = Cast <to = 11> (a) y = Exp(b) }")
-    monkeypatch.setattr(device_types, "current_platform", lambda: "tpu")
+    on_a_tpu = SimpleNamespace(current=lambda: SimpleNamespace(platform="tpu"))
+    monkeypatch.setattr(device_types, "Settings", on_a_tpu)
     target = stand_in(no_such_option="1")
     ((report,), _) = targets.compile_for(target, targets.session_for(target, model), {"x": np.ones(3, np.float32)})
     assert "node 'wide' (Cast, opset 21) computes with float64" in report.failure
