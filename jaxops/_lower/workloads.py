@@ -219,11 +219,8 @@ class Chooser:
             problem: Hashable = dataclasses.replace(operation, axes=())
         else:
             first = x.ndim - 1 - (axes[-1] == x.ndim - 1)
-            if (
-                [axis for axis in axes if axis != x.ndim - 1] != list(range(1, first))
-                or first < 2
-                or any(sizes[first:])
-            ):
+            is_over_places = first > 1 and [axis for axis in axes if axis != x.ndim - 1] == list(range(1, first))
+            if not (is_over_places and operation.centred) or any(sizes[first:]):
                 return None
             kind, kernel, problem = (
                 "normalize_groups",

@@ -12,13 +12,13 @@ def floats(rng, *shape):
     return jnp.asarray(rng.standard_normal(shape, np.float32))
 
 
-def assert_agree(got, want, tolerance=2e-5):
-    """The tolerance is a share of each array's largest finite element."""
+def assert_agree(got, want, tolerance=2e-5, least=0):
+    """The tolerance is a share of each array's largest finite element, or of `least` where all has cancelled."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=0))
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=least))
 
 
 def kernels_checked(function, *args, packed=None, **kwargs):

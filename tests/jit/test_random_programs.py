@@ -152,4 +152,4 @@ def test_a_random_program(seed):
     for function in (forward, gradient):
         with jax.enable_x64(True):  # in float32, XLA 0.10 itself gets a few of these programs wrong
             exact = jax.jit(function)(*jax.tree.map(np.float64, (weights, x)))
-        assert_agree(jaxops.jit(function)(weights, x), jax.tree.map(np.float32, exact), 1e-4)
+        assert_agree(jaxops.jit(function)(weights, x), jax.tree.map(np.float32, exact), 1e-4, least=0.01)

@@ -71,6 +71,7 @@ NORMALIZATIONS = {
     ),
     "standardize": (lambda x, scale: jax.nn.standardize(x) * scale, "normalize"),
     "rms": (lambda x, scale: scale * (x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)), "normalize"),
+    "rms over places": (lambda x, scale: x * lax.rsqrt(jnp.mean(x**2, 1, keepdims=True) + 1e-6), None),
     "groups": (in_groups, "normalize_groups"),
     "instances": (lambda x, scale: jnp.multiply(*by_moments(x, 1)) * scale, "normalize_groups"),
     "unbiased": (lambda x, s: (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, ddof=1, keepdims=True) + 1), None),
