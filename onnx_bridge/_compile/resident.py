@@ -16,7 +16,6 @@ from jax import Array
 from jaxops.extend import Constant
 from onnx_bridge._compile.fingerprints import array_digest, as_bytes
 from onnx_bridge._compile.placement import Placement
-from onnx_bridge._compile.threads import Worker
 from onnx_bridge._graph.types import HostArray
 from onnx_bridge._tracing.weights import Weights
 
@@ -35,7 +34,7 @@ class ResidentWeights(Weights):
         self._resident: dict[int, Array] = {}
         self._restored: dict[str, Array] = {}  # by the digests of their content
         self._lock = threading.RLock()
-        self._spill_file, self._spiller = _SpillFile(constants), Worker(lambda: None)
+        self._spill_file = _SpillFile(constants)
 
     def holds(self, array: object) -> bool:
         return id(array) in self._resident
@@ -48,8 +47,8 @@ class ResidentWeights(Weights):
         """The prepared weight with the digest `content`, which an earlier process has saved."""
         with self._lock:
             if not self._restored:
-                self._spiller.wait()
-                self._spill(list(self._constants))
+                for name in list(self._constants):
+                    self._spill(name)
             if content not in self._restored:
                 placed = self._restored[content] = self._placement.weight(read(), "", False)
                 self._resident[id(placed)] = placed
@@ -63,10 +62,9 @@ class ResidentWeights(Weights):
         self._names[id(same)] = name, weakref.ref(same)
         self._constants[name] = same
 
-    def _spill(self, names: Sequence[str]) -> None:
-        for name in names:
-            if (same := self._spill_file.take(name, self._constants[name])) is not None:
-                self._replace(name, same)
+    def _spill(self, name: str) -> None:
+        if (same := self._spill_file.take(name, self._constants[name])) is not None:
+            self._replace(name, same)
 
     def _prepare_constants(
         self, function: Callable[..., Any], weights: Sequence[Any], options: Mapping[str, object]
@@ -79,14 +77,10 @@ class ResidentWeights(Weights):
             if key not in self._forms:
                 with jax.ensure_compile_time_eval():
                     keep = functools.partial(self._keep, name=names[0] or "", source=weights[0])
-                    forms = function(*weights, **options)
-                    self._spiller.wait()
-                    self._forms[key] = jax.tree.map(keep, forms)
-                spilled = [name for name in names if name and self._spill_file.is_for(name)]
-                if spilled and any(map(self.holds, jax.tree.leaves(self._forms[key]))):
-                    self._spiller = Worker(functools.partial(self._spill, spilled))  # while the next weight is packed
-                    if not self._spiller.start():
-                        self._spill(spilled)
+                    self._forms[key] = jax.tree.map(keep, function(*weights, **options))
+                if any(map(self.holds, jax.tree.leaves(self._forms[key]))):
+                    for name in filter(None, names):
+                        self._spill(name)
             return self._forms[key]
 
     def _keep(self, form: object, *, name: str, source: HostArray) -> object:
@@ -126,9 +120,6 @@ class _SpillFile:
                 self._size += value.nbytes + -value.nbytes % mmap.ALLOCATIONGRANULARITY
         self._spilled: dict[str, int] = {}
         self._mapping: mmap.mmap | None = None
-
-    def is_for(self, name: str) -> bool:
-        return self._size >= _WORTH_A_FILE and (name in self._offsets or name in self._spilled)
 
     def leave(self, name: str) -> None:
         self._offsets.pop(name, None)
