@@ -1,8 +1,8 @@
 """Operators as plain jitted JAX functions, for CPU, GPU and TPU."""
 
-from jaxops._core.bucketed import bucketed
 from jaxops._core.methods import elementwise
 from jaxops._core.settings import use_platform, use_precision
+from jaxops._jit.bucketed import bucketed
 from jaxops._jit.jitted import jit
 from jaxops._kernels.cpu.library import use_instructions
 from jaxops._kernels.interface import Workload

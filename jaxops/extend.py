@@ -5,14 +5,15 @@ These names follow the library's insides, so unlike those of `jaxops` they may c
 
 from jaxops._core.arithmetic import exact_divide, rounded
 from jaxops._core.axes import normalize_axis
-from jaxops._core.buckets import bucket
+from jaxops._core.buckets import Fit
 from jaxops._core.choices import check_choice
 from jaxops._core.control import cond, scan, vary_together, while_loop
 from jaxops._core.jit import operator
 from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.overflow import spoiled
 from jaxops._core.padding import fill, harmless, match, on_device, padded, raw, require_static, reserve, with_axis
-from jaxops._core.rules import along, aware, batched, elementwise, reducing, same_shape
+from jaxops._core.regret import Regret
+from jaxops._core.rules import aware, batched, elementwise, reducing, same_shape
 from jaxops._core.settings import Settings
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.shapes import Shape
@@ -34,7 +35,6 @@ from jaxops._primitives.epilogue import activation
 
 __all__ = [  # noqa: RUF022  grouped by purpose
     # Declaring an operator: `operator` takes a padding rule, which is usually one of these kinds
-    "along",
     "aware",
     "batched",
     "elementwise",
@@ -75,10 +75,11 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "scan",
     "vary_together",
     "while_loop",
-    # For a front end: tracing a program with open sizes, and replaying its shape pass
+    # For a front end: choosing capacities, tracing a program with open sizes, and replaying its shape pass
+    "Fit",
+    "Regret",
     "ShapePass",
     "SizeTrace",
-    "bucket",
     "spoiled",
     # Lowering that program, and the settings and the processor that it is lowered for
     "Constant",

@@ -15,8 +15,8 @@ from onnx.reference import ReferenceEvaluator
 
 import jaxops
 import onnx_bridge
+from jaxops._core.buckets import bucket
 from jaxops._lower.report import Decision
-from jaxops.extend import bucket
 from onnx_bridge._api.explain import describe_stage
 from onnx_bridge._api.samples import open_dimensions
 from onnx_bridge._compile import values

@@ -1,6 +1,9 @@
 """The capacities that sizes are rounded up to."""
 
+import enum
+
 SMALLEST = 8
+_LONG = 4096  # beyond this, spare room costs too much memory
 
 
 def bucket(size: int, *, per_octave: int = 1) -> int:
@@ -13,3 +16,27 @@ def bucket(size: int, *, per_octave: int = 1) -> int:
         return SMALLEST
     step = max((1 << (size - 1).bit_length() - 1) // per_octave, SMALLEST)
     return -(-size // step) * step
+
+
+class Fit(enum.Enum):
+    """Why a program is compiled, which decides its capacities."""
+
+    TIGHT = "nothing has varied yet, so it should be as fast as an exact one and serve smaller calls too"
+    WIDE = "sizes vary, and a call is waiting, so it should serve as many later calls as it can"
+    SMALLER = "many calls have wasted time in a wider one"
+    EXACT = "one shape keeps coming"
+
+    def capacity(self, size: int, *, heavy: bool, is_batch: bool = False) -> int:
+        """The room for `size`. `heavy` says that the program has matrix products or convolutions.
+
+        >>> [fit.capacity(100, heavy=True) for fit in Fit]
+        [104, 192, 128, 100]
+        """
+        if self is Fit.EXACT:
+            return size
+        if self is Fit.WIDE and size > _LONG:
+            return bucket(size, per_octave=4)
+        size += size // 2 * (self is Fit.WIDE)
+        if heavy and is_batch and size < 8:  # a row of a batch is much work, unlike one token
+            return size if self is Fit.TIGHT else 1 << (size - 1).bit_length()
+        return bucket(size, per_octave=8 if self is Fit.TIGHT else 2 if heavy else 1)

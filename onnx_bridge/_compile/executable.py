@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -45,16 +44,6 @@ class Binding:
     sizes: Sequence[Any]
     extents: Sequence[tuple[int, int]]
     recipes: list[Recipe] | None = None
-
-    def fullness(self, room_for: Callable[[int], int] = lambda size: size) -> float:
-        """The share of the padded arrays that is real, or would be if each size were `room_for(size)`.
-
-        It is an estimate, since dimensions with the same capacity are taken to be the same.
-        """
-        largest: dict[int, int] = {}
-        for size, capacity in self.extents:
-            largest[capacity] = max(size, largest.get(capacity, 1))
-        return math.prod(min(room_for(size) / capacity, 1) for capacity, size in largest.items())
 
 
 class Executable:

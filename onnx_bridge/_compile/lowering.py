@@ -12,10 +12,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
-from jaxops.extend import Dim, NeedsExact, Program, ShapePass, Size, cpu, equal, padded, raw, resolved
+from jaxops.extend import Dim, Fit, NeedsExact, Program, ShapePass, Size, cpu, equal, padded, raw, resolved
 from onnx_bridge._compile import disk_cache, workspace
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
-from onnx_bridge._compile.capacities import Fit, derived_capacity
+from onnx_bridge._compile.capacities import derived_capacity
 from onnx_bridge._compile.compiler import Options, compiler_options
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.memory import is_out_of_memory, largest_temporary, survey

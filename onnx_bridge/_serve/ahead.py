@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Mapping
 
+from jaxops.extend import Fit
 from onnx_bridge._compile.arguments import Outline
-from onnx_bridge._compile.capacities import Fit
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._graph.types import FLOAT6, ValueType
 from onnx_bridge._serve.background import Job

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 
+from jaxops.extend import Fit
 from onnx_bridge._compile.arguments import Arguments, Outline, holds_sizes
-from onnx_bridge._compile.capacities import ROOMY, Fit, capacity
+from onnx_bridge._compile.capacities import ROOMY
 from onnx_bridge._compile.environment import Environment
 from onnx_bridge._compile.lowering import every_node, is_heavy
 from onnx_bridge._compile.metadata import Capacities, StageMetadata
@@ -127,7 +128,7 @@ class History:
         return room
 
     def room(self, at: int, size: int, fit: Fit) -> int:
-        return capacity(size, fit, heavy=self._heavy, is_batch=self.axes[at] == 0)
+        return fit.capacity(size, heavy=self._heavy, is_batch=self.axes[at] == 0)
 
     def capacities(self, arguments: Arguments, fit: Fit, announced: Collection[str] = ()) -> Capacities:
         """What a new stage for this call should leave open. The `announced` dimensions are known to vary."""

@@ -13,9 +13,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 
 import jax
 
-from jaxops.extend import NeedsExact
+from jaxops.extend import Fit, NeedsExact, Regret
 from onnx_bridge._compile.arguments import Arguments, Outline
-from onnx_bridge._compile.capacities import Fit
 from onnx_bridge._compile.code import Code
 from onnx_bridge._compile.compiler import IN_ONE_PART
 from onnx_bridge._compile.entries import Damaged
@@ -34,7 +33,6 @@ from onnx_bridge._serve.background import Job, log
 from onnx_bridge._serve.executable_cache import ExecutableCache, Statistics
 from onnx_bridge._serve.forecast import MOST_WORK, Forecast
 from onnx_bridge._serve.policy import History
-from onnx_bridge._serve.regret import Losses, Regret
 from onnx_bridge._serve.repeat import Repeat
 from onnx_bridge._tracing.trace import NeedsCut
 from onnx_bridge._tracing.values import to_numpy
@@ -50,7 +48,7 @@ class _Route:
 
     binding: Binding
     padding: float
-    losses: Losses | None  # None where no better stage is possible or allowed
+    losses: Regret.Losses | None  # None where no better stage is possible or allowed
     repeat: Repeat | None = None
 
 
@@ -137,8 +135,9 @@ class Stage:
         binding = self._bind(arguments, values, call)
         with self._lock:
             is_final = self.cache.history(arguments).is_prescribed(binding.executable.metadata)
-            losses = None if is_final else self._regret.losses(binding, self.statistics.calls)
-            route = _Route(binding, 1 - binding.fullness(), losses)
+            metadata, calls = binding.executable.metadata, self.statistics.calls
+            losses = None if is_final else self._regret.losses(metadata, metadata.work, binding.extents, calls)
+            route = _Route(binding, 1 - Regret.fullness(binding.extents), losses)
             if is_final and not route.padding and self.whole_graph is not None:
                 route.repeat = Repeat.of(self.whole_graph, self.plan, arguments, binding, self.statistics)
             now = self.cache.executables
@@ -224,7 +223,8 @@ class Stage:
     def _best(self, arguments: Arguments, history: History) -> Binding | None:
         if (binding := self.cache.tightest(arguments, history)) is None:
             return None
-        is_usable = history.is_prescribed(binding.executable.metadata) or not self._regret.is_too_wasteful(binding)
+        metadata = binding.executable.metadata
+        is_usable = history.is_prescribed(metadata) or not self._regret.is_too_wasteful(metadata.work, binding.extents)
         return binding if is_usable else None
 
     def _load(self, executable: Executable) -> bool:
@@ -286,7 +286,7 @@ class Stage:
             self._routes = {}
         return executable
 
-    def _improve(self, arguments: Arguments, losses: Losses, fit: Fit) -> None:
+    def _improve(self, arguments: Arguments, losses: Regret.Losses, fit: Fit) -> None:
         """Have a better stage compiled. None takes another's place, so the set of stages settles."""
         with self._lock:
             if self._job is not None and self._job.is_running:

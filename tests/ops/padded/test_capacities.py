@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxops
-from jaxops.extend import bucket
+from jaxops._core.buckets import bucket
 from tests.harness import assert_same
 from tests.ops.padded import entries_arithmetic, entries_images, entries_indexing, entries_layers, entries_shapes
 from tests.ops.padded.entry import AXES

@@ -1,28 +1,31 @@
-"""When a better stage is worth compiling: once padding has cost a fair part of what the compiler would.
+"""When a better program is worth compiling: once padding has cost a fair part of what the compiler would.
 
-Work is counted in the elements of a stage's padded results. So the same calls always lead to the same stages, however
-busy the machine is.
+Work is counted in the elements of a program's padded results. So the same calls always lead to the same programs,
+however busy the machine is.
 """
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
-from onnx_bridge._compile.capacities import Fit, capacity
-from onnx_bridge._compile.executable import Binding
+from jaxops._core.buckets import Fit
+
+Extents: TypeAlias = Sequence[tuple[int, int]]  # the true size and the capacity of each dimension that is padded
 
 _PRICE_OF_A_NODE = 10**6  # about a twentieth of what compiling it takes
 _NODES_AT_LEAST = 50
 _UNSKIPPED = 8  # how much more padding costs where no kernel of ours skips it
 _PER_CALL = 10**5  # copying into and out of padded arrays
-_MASKS = 0.05  # the share of a stage's work that open sizes add, even when they are full
+_MASKS = 0.05  # the share of a program's work that open sizes add, even when they are full
 HOT_CALLS, HOT_SHARE = 32, 4  # a shape is hot after this many calls that are at least one in so many of all
 SMALLER_CALLS, SMALLER_FULLNESS = 24, 0.7
 
 
 @dataclasses.dataclass(slots=True)
 class Tally:
-    """What one kind of call has lost, since the stage's call number `since`."""
+    """What one kind of call has lost, since call number `since`."""
 
     calls: int = 0
     lost: float = 0
@@ -40,30 +43,41 @@ class Losses:
 
 
 class Regret:
-    """The accounts of one stage."""
+    """The accounts of one function, or of one stage of a model."""
+
+    Losses: TypeAlias = Losses
 
     def __init__(self, nodes: int, *, heavy: bool, skips_padding: bool) -> None:
         self._price, self._heavy = _PRICE_OF_A_NODE * (nodes + _NODES_AT_LEAST), heavy
         self._weight = 1 if heavy and skips_padding else _UNSKIPPED
         self._buckets: dict[Hashable, Tally] = defaultdict(Tally)
 
-    def is_too_wasteful(self, binding: Binding) -> bool:
-        """Whether a single call would lose more than it takes to compile."""
-        work = binding.executable.metadata.work * self._weight
-        return work > 20 * self._price and binding.fullness() < 1 / 32
+    @staticmethod
+    def fullness(extents: Extents, room_for: Callable[[int], int] = lambda size: size) -> float:
+        """The share of the padded arrays that is real, or would be if each size were `room_for(size)`.
 
-    def losses(self, binding: Binding, call: int) -> Losses:
-        metadata = binding.executable.metadata
-        work, smaller = metadata.work * self._weight, binding.fullness(self._smaller_bucket)
-        bucket = (id(metadata), *{(room, self._smaller_bucket(size)) for size, room in sorted(binding.extents)})
-        exact = work * (1 - binding.fullness() + _MASKS) + _PER_CALL
+        It is an estimate, since dimensions with the same capacity are taken to be the same.
+        """
+        largest: dict[int, int] = {}
+        for size, capacity in extents:
+            largest[capacity] = max(size, largest.get(capacity, 1))
+        return math.prod(min(room_for(size) / capacity, 1) for capacity, size in largest.items())
+
+    def is_too_wasteful(self, work: int, extents: Extents) -> bool:
+        """Whether a single call would lose more than it takes to compile."""
+        return work * self._weight > 20 * self._price and self.fullness(extents) < 1 / 32
+
+    def losses(self, program: object, work: int, extents: Extents, call: int) -> Losses:
+        work, smaller = work * self._weight, self.fullness(extents, self._smaller_bucket)
+        bucket = (id(program), *{(room, self._smaller_bucket(size)) for size, room in sorted(extents)})
+        exact = work * (1 - self.fullness(extents) + _MASKS) + _PER_CALL
         return Losses(exact, work * (1 - smaller) * (smaller <= SMALLER_FULLNESS), bucket, Tally(since=call))
 
     def _smaller_bucket(self, size: int) -> int:
-        return max(size, 1) if size <= 1 else capacity(size, Fit.SMALLER, heavy=self._heavy)
+        return max(size, 1) if size <= 1 else Fit.SMALLER.capacity(size, heavy=self._heavy)
 
     def add(self, losses: Losses, call: int) -> Fit | None:
-        """Count a call. Returns the kind of stage that is now worth compiling for it, if any."""
+        """Count a call. Returns the kind of program that is now worth compiling for it, if any."""
         hot = losses.hot
         if (hot.calls + 1) * HOT_SHARE < call - hot.since:
             hot.calls, hot.lost, hot.since = 0, 0, call
@@ -75,11 +89,11 @@ class Regret:
         tally = self._buckets[losses.bucket]
         tally.calls, tally.lost = tally.calls + 1, tally.lost + losses.smaller
         is_due = (tally.calls >= SMALLER_CALLS and tally.lost >= self._price) or tally.lost >= 20 * self._price
-        # Calls that are all alike are about to earn an exact stage.
+        # Calls that are all alike are about to earn an exact program.
         return Fit.SMALLER if is_due and (hot.calls < tally.calls or tally.calls < SMALLER_CALLS) else None
 
     def settle(self, losses: Losses, fit: Fit) -> None:
-        """That stage has been ordered. Whatever comes of it, it is not ordered again."""
+        """That program has been ordered. Whatever comes of it, it is not ordered again."""
         if fit is Fit.EXACT:
             losses.exact = losses.hot.lost = 0
         else:
