@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
 from jaxops._core.arithmetic import rounded
+from jaxops._lower.duplicates import merge_duplicates
 from jaxops._lower.fusion import fuse
 from jaxops._lower.graph import Graph, Node, Value
 from jaxops._lower.known import Known, Prepare, embed, prepared
@@ -26,6 +27,7 @@ from jaxops._lower.workloads import Chooser
 from jaxops._primitives.constant import FEW
 
 _LARGEST_GROWTH = 2**16  # elements; a constant that would grow by more is computed in every call
+_LARGEST_COPY = 2**12  # elements; a larger constant is kept in one shape, whichever its readers want
 
 
 class Program:
@@ -82,6 +84,7 @@ def _lowered(jaxpr: ClosedJaxpr, known: Sequence[Known | None], *, reader: Lower
     chooser.choose(graph)
     fuse(graph, chooser)
     _hoist(graph, prepare)
+    merge_duplicates(graph)
     return graph
 
 
@@ -102,7 +105,9 @@ def _hoist(graph: Graph, prepare: Prepare) -> None:
 
 
 def _pays_to_hoist(node: Node, is_operand: bool) -> bool:
-    if (known := node.output.known) is None or known.has_arguments or node.kind == "reshape":
+    if (known := node.output.known) is None or known.has_arguments:
+        return False
+    if node.kind == "reshape" and node.output.size > _LARGEST_COPY:
         return False
     growth = node.output.size - sum(math.prod(each.shape) for each in known.constants)
     return (is_operand or node.kind in ("jaxops_constant", "transpose")) and growth <= _LARGEST_GROWTH
