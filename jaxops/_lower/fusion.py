@@ -51,7 +51,7 @@ class _Chain:
                 self.add(node)
             except _Refused as refusal:
                 return f"{_named(node)}, because {refusal}" if node.kind in ELEMENTWISE else None
-        takers = [each for each in readers[self.value] if each is not None and each.kind in ELEMENTWISE & _STEPS.keys()]
+        takers = [each for each in readers[self.value] if each is not None and each.kind in _ELEMENTWISE_STEPS]
         if not takers:
             return None
         reason = "is an output too" if None in readers[self.value] else f"has {len(readers[self.value])} readers"
@@ -177,6 +177,7 @@ _STEPS: dict[str, Callable[[_Chain, Node], Epilogue]] = {
     "jaxops_activation": _activation,
     "jaxops_look_up": _look_up,
 }
+_ELEMENTWISE_STEPS = ELEMENTWISE.intersection(_STEPS)
 _FOR_ANY_TYPE = ("convert_element_type", "reshape", "jaxops_look_up")
 
 
@@ -248,7 +249,7 @@ def _launch_lone_steps(graph: Graph, chooser: Chooser) -> None:
     """
     readers, taken = graph.readers(), set[Node]()
     for node in graph.nodes:
-        if node in taken or node.kind not in _STEPS or node.kind == "reshape" or node.output.ndim < 2:
+        if node in taken or node.kind not in _STEPS or node.kind == "reshape" or not _suits_rows(node):
             continue
         for x in node.reads[:2]:
             if x.shape != node.output.shape or x.dtype not in (np.float32, *CODES) or x.known:
@@ -259,15 +260,21 @@ def _launch_lone_steps(graph: Graph, chooser: Chooser) -> None:
             except _Refused:
                 continue
             refusal = chain.grow(readers)
-            with node.origin.settings.active():
-                if not (rows.suits(x.shape, np.dtype(np.float32)) and _pays_alone(x, chain, readers)):
-                    continue
+            if not _pays_alone(x, chain, readers):
+                continue
             sizes = chooser.leading_sizes(node, x.shape, chain.nodes[-1].sizes)
             launch = Launch("steps", rows.STEPS, None, x, sizes=sizes, labels=[node.origin.label], refusal=refusal)
             taken.update(chain.nodes)
             _absorb(chain.nodes[-1], launch, chain)
             break
     graph.tidy()
+
+
+def _suits_rows(node: Node) -> bool:
+    if node.output.ndim < 2 or node.output.known:
+        return False
+    with node.origin.settings.active():
+        return rows.suits(node.output.shape, np.dtype(np.float32))
 
 
 def _pays_alone(x: Value, chain: _Chain, readers: Readers) -> bool:

@@ -63,6 +63,8 @@ class Value:
     @property
     def size(self) -> int:
         """A symbolic size counts as 2."""
+        if isinstance(count := math.prod(self.shape), int):
+            return count
         return math.prod(size if isinstance(size, int) else 2 for size in self.shape)
 
     @property
@@ -130,17 +132,17 @@ class Graph:
     def tidy(self) -> None:
         """Carry out the replacements, drop what is unused, and put each node after those that it reads."""
         self.outputs = [each.resolved() for each in self.outputs]
-        live, waiting = set[Node](), [node for node in self.nodes if node.has_effects] + _producers(self.outputs)
+        sources: dict[Node, list[Node]] = {}  # of each node that is used
+        waiting = [node for node in self.nodes if node.has_effects] + _producers(self.outputs)
         while waiting:
-            if (node := waiting.pop()) not in live:
-                live.add(node)
-                node.inputs = [each and each.resolved() for each in node.inputs]
-                waiting += _producers([*node.inputs, *node.sizes])
-        waiting = [node for node in (*self.nodes, *_producers(self.outputs)) if node in live][::-1]
+            if (node := waiting.pop()) not in sources:
+                node.inputs = [each.resolved() if each and each.replacement else each for each in node.inputs]
+                sources[node] = _producers([*node.inputs, *node.sizes])
+                waiting += sources[node]
+        waiting = [node for node in (*self.nodes, *_producers(self.outputs)) if node in sources][::-1]
         placed: dict[Node, None] = {}
         while waiting:
-            node = waiting[-1]
-            if missing := [each for each in _producers([*node.inputs, *node.sizes]) if each not in placed]:
+            if missing := [each for each in sources[waiting[-1]] if each not in placed]:
                 waiting += reversed(missing)
             else:
                 placed[waiting.pop()] = None

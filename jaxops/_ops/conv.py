@@ -197,7 +197,7 @@ def _checked_zero_point(name: str, dtype: np.dtype, zero_point: Tensor | None, c
         raise ValueError(
             f"the zero point of {name} must be {dtype}, {counts}, got {zero_point.dtype} of shape {zero_point.shape}"
         )
-    return raw(zero_point).reshape(() if raw(zero_point).size == 1 else -1)
+    return raw(zero_point).squeeze()
 
 
 def _convolved(

@@ -42,12 +42,15 @@ class Node:
 
     @property
     def subgraphs(self) -> list["Graph"]:
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return [each for each in self.attributes.values() if isinstance(each, Graph)] if self.attributes else []
 
     @property
     def reads(self) -> list[str]:
         """The inputs, and the outer values that subgraphs use."""
-        return [*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captures)]
+        names = list(filter(None, self.inputs))
+        for graph in self.subgraphs:
+            names += graph.captures
+        return names
 
     @property
     def operands(self) -> list[str]:

@@ -25,9 +25,9 @@ ELEMENTWISE: _Elementwise = {"padding": elementwise, "traits": Trait.ELEMENTWISE
 
 def same_type(*inputs: Weight | None) -> None:
     """Refuse inputs that JAX would promote to one type, since ONNX never does."""
-    dtypes = list(dict.fromkeys(str(jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs if x is not None))
+    dtypes = dict.fromkeys(jax.dtypes.canonicalize_dtype(x.dtype) for x in inputs if x is not None)
     if len(dtypes) > 1:
-        raise ValueError(f"its inputs must have the same type, got {' and '.join(dtypes)}")
+        raise ValueError(f"its inputs must have the same type, got {' and '.join(map(str, dtypes))}")
 
 
 def require_float(x: Weight) -> None:

@@ -51,7 +51,7 @@ def _single(parameter: Array, name: str) -> Array:
     """A scale or zero point that must serve the whole tensor, as a scalar."""
     if parameter.size != 1:
         raise ValueError(f"{name} must be one number, got shape {parameter.shape}")
-    return parameter.reshape(())
+    return parameter.squeeze()
 
 
 def _per_line(parameter: Tensor, codes: Tensor, axis: int, name: str) -> Tensor:
@@ -70,7 +70,7 @@ def _per_line(parameter: Tensor, codes: Tensor, axis: int, name: str) -> Tensor:
 def _per_channel(parameter: Array, sums: Tensor, name: str) -> Array:
     if parameter.size != 1 and parameter.shape != sums.shape[1:2]:
         raise ValueError(f"{name} must be one number, or {sums.shape[1]}, got shape {parameter.shape}")
-    return parameter.reshape(-1, *[1] * (sums.ndim - 2))
+    return parameter.reshape(1, -1, *[1] * (sums.ndim - 2))
 
 
 @op("ConvInteger", since=10, heavy=True, differentiable=False)

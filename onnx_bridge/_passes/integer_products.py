@@ -43,13 +43,9 @@ def _product(index: Index, b: Builder, node: Node) -> str | None:
     by_column = right.attributes.get("axis", 1) in (columns, columns - 2) and w_parameters[0].size == weight.shape[1]
     if x_parameters[0].size != 1 or not (w_parameters[0].size == 1 or by_column) or len(weight) > _MOST_TERMS:
         return None
-    (x_scale, x_zero), (w_scale, w_zero) = (
-        [b.constant(each) for each in both] for both in (x_parameters, w_parameters)
-    )
-    sums = b.add(
-        "MatMulInteger", left.inputs[0], b.constant(weight) if options["transB"] else right.inputs[0], x_zero, w_zero
-    )
-    product = b.add("jaxops::Rescale", sums, x_scale, w_scale)
+    codes = left.inputs[0], b.constant(weight) if options["transB"] else right.inputs[0]
+    sums = b.add("MatMulInteger", *codes, *_zero_points(b, x_parameters[1], w_parameters[1]))
+    product = b.add("jaxops::Rescale", sums, b.constant(x_parameters[0]), b.constant(w_parameters[0]))
     return b.add("Add", product, node.inputs[2]) if any(node.inputs[2:]) else product
 
 
@@ -65,11 +61,16 @@ def _convolution(index: Index, b: Builder, node: Node) -> str | None:
     by_output = right.attributes.get("axis", 1) in (0, -weight.ndim) and w_parameters[0].size == len(weight)
     if not (w_parameters[0].size == 1 or by_output) or not 0 < weight.size <= _MOST_TERMS * len(weight):
         return None
-    zero_points = (b.constant(each[1]) for each in (x_parameters, w_parameters))
+    zero_points = _zero_points(b, x_parameters[1], w_parameters[1])
     sums = b.add("ConvInteger", left.inputs[0], right.inputs[0], *zero_points, **node.attributes)
-    by_channel = (-1, *[1] * (weight.ndim - 2))
+    by_channel = (1, -1, *[1] * (weight.ndim - 2))
     y = b.add("jaxops::Rescale", sums, b.constant(x_parameters[0]), b.constant(w_parameters[0].reshape(by_channel)))
     return b.add("Add", y, b.add("Reshape", node.inputs[2], b.constant(by_channel))) if any(node.inputs[2:]) else y
+
+
+def _zero_points(b: Builder, of_input: HostArray, of_weights: HostArray) -> list[str]:
+    """Most weights are symmetric, and need none."""
+    return [b.constant(of_input), *([b.constant(of_weights)] if of_weights.any() else [])]
 
 
 def _movement(index: Index, b: Builder, node: Node) -> str | None:

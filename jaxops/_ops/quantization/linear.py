@@ -26,7 +26,7 @@ def spread(parameter: ArrayLike, shape: tuple[int, ...], axis: int, block_size: 
     if block_size is not None and block_size < 1:
         raise ValueError(f"block_size must be positive, got {block_size}")
     if parameter.size == 1:
-        return parameter.reshape(())
+        return parameter.squeeze()
     axis = normalize_axis(axis, len(shape))
     if block_size is None:
         if parameter.shape != (shape[axis],):
@@ -218,9 +218,10 @@ def rescale(
     rank = max(jnp.ndim(each) for each in (sums, a_scale, b_scale, y_scale, y_zero_point) if each is not None)
 
     def real(x: ArrayLike) -> Array:
-        return lax.broadcast_to_rank(jnp.asarray(x, jnp.float32), rank)
+        x = jnp.asarray(x, jnp.float32)
+        return lax.broadcast_to_rank(x, rank) if x.ndim else x
 
-    step = alpha * real(a_scale) * real(b_scale)
+    step = (real(a_scale) if alpha == 1 else alpha * real(a_scale)) * real(b_scale)
     if y_scale is None:
         return (real(sums) * step).astype(jnp.result_type(a_scale, float))
     steps = real(sums) * exact_divide(step, real(y_scale))
