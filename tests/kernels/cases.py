@@ -79,8 +79,10 @@ def steps(rng, shape, *, tensors=True, quantizes=True):
     if rng.random() < 0.5:
         usual = [Step("add", operand=vector), *[Step("add", operand=tensor)] * tensors, RELU]
         if rng.random() < 0.5:
+            usual[-1:-1] = [Step("multiply", operand=np.float32(0.75)), Step("add", (-0.5,))]
             usual[-1:-1] = [pick(rng, [Step("gate", (0.2, 0.5, 0, 1)), Step("swish", (1.7,))])]
             usual = [Step("subtract", operand=vector[::-1]), Step("multiply", operand=vector), *usual]
+            usual = [Step("add", operand=vector / 2), *usual]
             usual += [Step("multiply", (9.5,)), Step("add", (0.25,)), Step("divide", (0.7,))]
             usual += [Step("quantize", pick(rng, [(3, 0, 255), (-5, -128, 127)]))] * quantizes
         return with_table(rng, tuple(step for step in usual if rng.random() < 0.7))

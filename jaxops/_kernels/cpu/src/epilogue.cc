@@ -1,5 +1,7 @@
 #include "epilogue.h"
 
+#include <utility>
+
 #include "functions.h"
 
 Epilogue::Epilogue(const Call& call, std::string_view prefix, Type type, int64_t size, int64_t columns, int64_t samples)
@@ -49,16 +51,23 @@ void Epilogue::find_shortcut() {
   const auto operand = [](const Step* found) {
     return found ? reinterpret_cast<const float*>(found->operand) : nullptr;
   };
+  const auto stretch = [&] {
+    Shortcut::Stretch both;
+    if (const Step* found = next(Kind::kMultiply)) both.applies = true, both.factor = found->numbers[0];
+    if (const Step* found = next(Kind::kAdd)) both.applies = true, both.shift = found->numbers[0];
+    return both;
+  };
   Shortcut& s = shortcut_;
+  s.first_bias = operand(next(Kind::kAdd, Spread::kColumns));
   s.centre = operand(next(Kind::kSubtract, Spread::kColumns));
   s.scale = operand(next(Kind::kMultiply, Spread::kColumns));
-  s.bias = operand(next(Kind::kAdd, Spread::kColumns));
+  s.bias = s.centre || s.scale ? operand(next(Kind::kAdd, Spread::kColumns)) : std::exchange(s.first_bias, nullptr);
   s.residual = operand(next(Kind::kAdd, Spread::kTensor));
+  s.before = stretch();
   if (const Step* found = next(Kind::kGate)) s.gates = true, std::copy_n(found->numbers, 4, s.gate);
   if (const Step* found = next(Kind::kSwish)) s.swishes = true, s.slope = found->numbers[0];
   if (const Step* found = next(Kind::kClamp)) s.clamps = true, s.low = found->numbers[0], s.high = found->numbers[1];
-  if (const Step* found = next(Kind::kMultiply)) s.stretches = true, s.factor = found->numbers[0];
-  if (const Step* found = next(Kind::kAdd)) s.stretches = true, s.shift = found->numbers[0];
+  s.after = stretch();
   if (const Step* found = next(Kind::kDivide)) s.divides = true, s.divisor = found->numbers[0];
   if (const Step* found = type_ == kF32 ? nullptr : next(Kind::kQuantize)) {
     const float zero = found->numbers[0];

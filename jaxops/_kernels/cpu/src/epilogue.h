@@ -24,15 +24,23 @@ struct Sums {
 
 // The epilogues that are so common that kernels apply them in their registers. Each step is optional.
 struct Shortcut {
+  struct Stretch {
+    bool applies = false;
+    float factor = 1, shift = -0.f;
+  };
+
   char* result = nullptr;
-  const float *centre = nullptr, *scale = nullptr, *bias = nullptr, *residual = nullptr;
-  bool gates = false, swishes = false, clamps = false, stretches = false, divides = false, quantizes = false;
-  float gate[4] = {}, slope = 0, low = 0, high = 0, factor = 1, shift = -0.f, divisor = 1, least = 0, most = 0;
+  const float *first_bias = nullptr, *centre = nullptr, *scale = nullptr, *bias = nullptr, *residual = nullptr;
+  Stretch before, after;  // the activation
+  bool gates = false, swishes = false, clamps = false, divides = false, quantizes = false;
+  float gate[4] = {}, slope = 0, low = 0, high = 0, divisor = 1, least = 0, most = 0;
   int32_t zero_point = 0;
   const uint8_t* table = nullptr;
 
   // Whether it has no more than a bias, a residual and a clamp.
-  bool is_plain() const { return !(centre || scale || gates || swishes || stretches || divides || quantizes); }
+  bool is_plain() const {
+    return !(centre || scale || before.applies || gates || swishes || after.applies || divides || quantizes);
+  }
 
   // Finishes one whole vector, if the shortcut is plain.
   INLINE void finish_plain(Floats value, int64_t offset, int64_t column) const {
@@ -54,14 +62,16 @@ struct Shortcut {
 #define EACH(statement)                                                    \
   each([&](Floats& x, [[maybe_unused]] int r, [[maybe_unused]] int64_t at) \
            __attribute__((always_inline)) { statement; })
+    if (first_bias) EACH(x += load(first_bias + at));
     if (centre) EACH(x -= load(centre + at));
     if (scale) EACH(x *= load(scale + at));
     if (bias) EACH(x += load(bias + at));
     if (residual) EACH(x += load(residual + offsets[r] + at));
+    if (before.applies) EACH(x = x * before.factor + before.shift);
     if (gates) EACH(x *= clamp(multiply_add(x, splat(gate[0]), splat(gate[1])), splat(gate[2]), splat(gate[3])));
     if (swishes) EACH(x = swish(x, slope));
     if (clamps) EACH(x = clamp(x, splat(low), splat(high)));
-    if (stretches) EACH(x = x * factor + shift);
+    if (after.applies) EACH(x = x * after.factor + after.shift);
     if (divides) EACH(x /= divisor);
     char* const to = result;
     if (!quantizes) return EACH(store(to + 4 * (offsets[r] + at), x));
