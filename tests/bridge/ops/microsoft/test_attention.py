@@ -163,6 +163,16 @@ def test_a_shared_buffer_with_beams():
         assert_same(harness.padded_session(model, ["the value of 'x8'"]).run(None, feed), [y, *presents])
 
 
+def test_only_the_past_tokens_need_a_beam_that_exists():
+    origins = np.int32([[[1, 0, 1, 7], [1, 1, 0, -7]]])
+    inputs = *normal(3, 2, 1, 8), None, None, None, *normal(2, 2, 2, 4, 4), np.int32([3]), origins
+    model, feed = single("MultiHeadAttention", *inputs, num_heads=2)
+    session = onnx_bridge.InferenceSession(model)
+    assert_same(session.run(None, feed), session.run(None, feed | {"x9": origins.clip(0, 1)}))
+    with pytest.raises(onnx_bridge.IndexOutOfRangeError, match="cache_indirection holds 2, of 2 beams"):
+        session.run(None, feed | {"x9": origins + 1})
+
+
 def test_attention_with_a_shared_buffer():
     buffer, options = normal(2, 2, 2, 7, 4), {"num_heads": 2, "unidirectional": 1, "outputs": 2}
     y, grown = onnxruntime_outputs(*single("Attention", X, WEIGHTS, BIAS, None, buffer[:, :, :, :2], **options))
