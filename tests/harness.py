@@ -1,8 +1,10 @@
 """Building small models, and checking one in every way that the bridge can run it."""
 
 import contextlib
+import gc
 import os
 import re
+import weakref
 from unittest import mock
 
 import jax
@@ -16,6 +18,7 @@ from onnx.reference import ReferenceEvaluator
 import jaxops
 import onnx_bridge
 from jaxops._core.buckets import bucket
+from jaxops._kernels.cpu import workspace
 from jaxops._lower.report import Decision
 from onnx_bridge._api.explain import describe_stage
 from onnx_bridge._api.samples import open_dimensions
@@ -238,6 +241,18 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def workspace_blocks(monkeypatch):
+    """A function that lists the addresses of the blocks, apart from any that other tests hold."""
+
+    def addresses():
+        return {x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == workspace.BLOCKS[0].shape}
+
+    monkeypatch.setattr(workspace, "_shared", weakref.WeakValueDictionary())
+    gc.collect()
+    before = addresses()
+    return lambda: addresses() - before
 
 
 def with_weights(model, **weights):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._jit.packing import Packer, WhileAlive
+from jaxops._kernels.cpu import workspace
+from jaxops._kernels.cpu.library import current_name
 from jaxops._lower.known import Known
 from jaxops._lower.program import Program
 
@@ -21,6 +23,30 @@ def _outline(forms: Any) -> Hashable:
     """All that a program can depend on, of what packing gave."""
     leaves, structure = jax.tree.flatten(forms)
     return structure, *(jax.typeof(each) if isinstance(each, Array) else each for each in leaves)
+
+
+class _Borrower:
+    """Calls a function of `count` arguments with the blocks of a workspace after them.
+
+    It compiles ahead of time, since under `jax.jit` the blocks would commit every result to their device.
+    """
+
+    def __init__(self, function: Callable[..., list[Array]], count: int) -> None:
+        blocks = range(count, count + len(workspace.BLOCKS))
+        self._jitted, self._instructions = jax.jit(function, donate_argnums=blocks, keep_unused=True), current_name()
+        self._compiled: dict[Hashable, tuple[jax.stages.Compiled, workspace.Workspace]] = {}
+
+    def __call__(self, weights: Sequence[Array], *given: Any) -> list[Array]:
+        committed = frozenset(
+            each.sharding for each in (*weights, *given) if isinstance(each, Array) and each.committed
+        )
+        place = committed or jax.config.jax_default_device  # type: ignore[attr-defined]
+        if place not in self._compiled:
+            compiled = self._jitted.lower(weights, *given, *workspace.BLOCKS).compile()
+            (device,) = jax.tree.leaves(compiled.input_shardings)[-1].device_set
+            self._compiled[place] = compiled, workspace.workspace_of(device, self._instructions, keeps=True)
+        compiled, lender = self._compiled[place]
+        return lender.lend(compiled, weights, *given)
 
 
 class Executable:
@@ -41,18 +67,22 @@ class Executable:
         self._last: list[Any] = []
         self._misses = 0
 
+        donated = [1 + at for at, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated]
+        borrows = program.largest_temporary >= workspace.LARGE and not donated and workspace.has_unlimited_addresses()
+        count = len(arguments)
+
         def run(weights: Sequence[Array], *given: Array) -> list[Array]:
-            return program.bind(*given, weights=dict(enumerate(weights)))
+            results = program.bind(*given, weights=dict(enumerate(weights)))
+            return workspace.with_blocks(results) if borrows else results
 
         # As a jaxpr it holds on to none of this call's arguments.
         flat = jaxpr_as_fun(jax.make_jaxpr(run)(program.weights, *traced.jaxpr.in_avals))
 
         def function(weights: Sequence[Array], *given: Array) -> list[Array]:
-            return flat(*weights, *given)
+            return flat(*weights, *given[:count])
 
         function.__name__ = traced.fun_name
-        donated = [1 + at for at, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated]
-        self.run = jax.jit(function, donate_argnums=donated)
+        self.run = _Borrower(function, 1 + count) if borrows else jax.jit(function, donate_argnums=donated)
 
     def changing(self, arguments: Sequence[Any]) -> set[int]:
         """The places whose arrays are new in so many calls that packing them is a loss."""

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxops._core.arithmetic import rounded
 from jaxops._lower.duplicates import merge_duplicates
 from jaxops._lower.fusion import fuse
-from jaxops._lower.graph import Graph, Node, Value
+from jaxops._lower.graph import Graph, Node, Value, source_of
 from jaxops._lower.known import Known, Prepare, embed, prepared
 from jaxops._lower.launch import LAUNCH, launch_of
 from jaxops._lower.layout import lay_out
@@ -42,6 +42,7 @@ class Program:
     Attributes:
         weights: the constants that it reads, packed or as they came.
         decisions: what `explain` shows.
+        largest_temporary: the bytes of the largest array that it computes and does not return.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Program:
         arrays = (each.array for each in _constants(self._graph) if each.size > FEW or isinstance(each.array, Array))
         self.weights: list[Any] = list({id(each): each for each in arrays}.values())
         self.decisions = list(decisions(self._graph))
+        self.largest_temporary = _largest_temporary(self._graph)
 
     def bind(self, *arguments: Array | None, weights: Mapping[int, Array] | None = None) -> list[Array]:
         """Add it to the current trace, which can be done once. Afterwards it keeps no array alive.
@@ -119,6 +121,12 @@ def _constants(graph: Graph) -> Iterator[Value]:
         yield from (each for each in node.reads if each.array is not None)
         for body in node.params.get("bodies", ()):
             yield from _constants(body)
+
+
+def _largest_temporary(graph: Graph) -> int:
+    returned = set(map(source_of, graph.outputs))
+    made = (each for node in graph.nodes if node.kind not in ("reshape", "broadcast_in_dim") for each in node.outputs)
+    return max((x.size * x.dtype.itemsize for x in made if x.is_numeric and x not in returned), default=0)
 
 
 def _run(graph: Graph, weights: dict[int, Any], *arguments: Array | None) -> list[Array]:

@@ -15,7 +15,6 @@ from onnx_bridge._compile.metadata import StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.resident import ResidentWeights
 from onnx_bridge._compile.store import Store
-from onnx_bridge._compile.workspace import Workspace, has_unlimited_addresses, workspace_of
 from onnx_bridge._graph.errors import ExecutionError
 from onnx_bridge._graph.nodes import Model
 from onnx_bridge._graph.types import UNDECLARED
@@ -71,12 +70,12 @@ class Environment:
     @property
     def has_workspace(self) -> bool:
         is_native = self.placement.shares_host_memory and not self.placement.is_mesh and self.instructions != "none"
-        return self.keeps_memory and is_native and has_unlimited_addresses()
+        return self.keeps_memory and is_native and cpu.workspace.has_unlimited_addresses()
 
     @functools.cached_property
-    def workspace(self) -> Workspace:
+    def lend_workspace(self) -> Callable[..., list[jax.Array]]:
         """A saved stage may need one even without `has_workspace`. It then lasts for one call."""
-        return workspace_of(self.placement.device, self.instructions, keeps=self.has_workspace)
+        return cpu.workspace.workspace_of(self.placement.device, self.instructions, keeps=self.has_workspace).lend
 
     def dimension_name(self, value: str, axis: int) -> str:
         return self.model.types.get(value, UNDECLARED).dimension_name(value, axis)

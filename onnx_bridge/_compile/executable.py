@@ -54,7 +54,7 @@ class Executable:
     ) -> None:
         placement = environment.placement
         self.metadata, self._plan, self._placement, self._code = metadata, plan, placement, code
-        self._run = environment.workspace.lend if metadata.borrows else operator.call
+        self._run: Callable[..., list[Array]] = environment.lend_workspace if metadata.borrows else operator.call
         self.last_call = 0
         self._lock = threading.Lock()
         self._random, self._call_loop = is_random(plan), LoopCaller()

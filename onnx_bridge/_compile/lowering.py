@@ -13,12 +13,12 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxops import ScheduleError
 from jaxops.extend import Dim, Fit, NeedsExact, Program, ShapePass, Size, cpu, equal, padded, raw, resolved
-from onnx_bridge._compile import disk_cache, workspace
+from onnx_bridge._compile import disk_cache
 from onnx_bridge._compile.arguments import Arguments, holds_sizes
 from onnx_bridge._compile.capacities import derived_capacity
 from onnx_bridge._compile.compiler import Options, compiler_options
 from onnx_bridge._compile.environment import Environment
-from onnx_bridge._compile.memory import is_out_of_memory, largest_temporary, survey
+from onnx_bridge._compile.memory import is_out_of_memory, survey
 from onnx_bridge._compile.metadata import Capacities, Derived, Entry, Fault, Leaf, StageMetadata
 from onnx_bridge._compile.placement import Placement
 from onnx_bridge._compile.planner import StagePlan
@@ -182,10 +182,7 @@ class _Tracer:
         evaluate(plan.nodes, values)
         self._largest, self._work = survey(plan.nodes, values)
         arrays = self._outputs([values[name] for name in plan.outputs])
-        arrays += [state.fault_so_far()] if state.checks else []
-        may_borrow = bool(arrays) and self._environment.has_workspace and not self._arguments.donated
-        self._borrows = may_borrow and largest_temporary(plan.nodes, values, plan.outputs) >= workspace.LARGE
-        return arrays + (cpu.unwritten(workspace.BLOCKS, after=arrays) if self._borrows else [])
+        return [*arrays, state.fault_so_far()] if state.checks else arrays
 
     def _inputs(self, root_values: Array, tensors: Sequence[Array]) -> dict[str, Value]:
         given = self._arguments.numbers
@@ -236,7 +233,7 @@ class _Tracer:
             self._sizes.append(item)
         return tuple(entries)
 
-    def _metadata(self, kernels: list[str]) -> StageMetadata:
+    def _metadata(self, kernels: list[str], *, borrows: bool) -> StageMetadata:
         state = self.state
         derived = [
             Derived(f"the result of {node.origin}", *self._entries([size]), room)  # type: ignore[call-arg, arg-type]
@@ -258,7 +255,7 @@ class _Tracer:
             faults,
             self._largest,
             self._work,
-            self._borrows,
+            borrows,
             kernels,
         )
 
@@ -268,11 +265,14 @@ class _Tracer:
         placement = environment.placement
         program = Program(traced, environment.weights.prepare)
         resident = {at: each for at, each in enumerate(program.weights) if environment.weights.holds(each)}
-        places, count, blocks = list(resident), len(self._types), workspace.BLOCKS if self._borrows else ()
-        metadata = self._metadata(list(map(str, program.decisions)))
+        may_borrow = bool(traced.out_avals) and environment.has_workspace and not self._arguments.donated
+        borrows = may_borrow and program.largest_temporary >= cpu.workspace.LARGE
+        places, count, blocks = list(resident), len(self._types), cpu.workspace.BLOCKS if borrows else ()
+        metadata = self._metadata(list(map(str, program.decisions)), borrows=borrows)
 
         def run(weights: Sequence[Array], *operands: Array | None) -> list[Array]:
-            return program.bind(*jax.tree.leaves(operands[:count]), weights=dict(zip(places, weights, strict=True)))
+            results = program.bind(*jax.tree.leaves(operands[:count]), weights=dict(zip(places, weights, strict=True)))
+            return cpu.workspace.with_blocks(results) if borrows else results
 
         name = run.__name__ = disk_cache.program_name(shared=environment.store is None)
         weights = list(map(weakref.ref, resident.values()))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
@@ -41,13 +41,6 @@ def survey(nodes: Iterable[Node], values: Mapping[str, object]) -> tuple[Largest
             if found is None or count * value.dtype.itemsize > found.size:
                 found = Largest(count * value.dtype.itemsize, str(node.origin), f"{value.dtype}{shape}")
     return found, total
-
-
-def largest_temporary(nodes: Collection[Node], values: Mapping[str, object], outputs: Collection[str]) -> int:
-    """The bytes of the largest result that is not one of the stage's `outputs`."""
-    inner = {name: values.get(name) for node in nodes for name in node.outputs if name not in outputs}
-    largest, _ = survey(nodes, inner)
-    return largest.size if largest else 0
 
 
 def is_out_of_memory(error: BaseException) -> bool:

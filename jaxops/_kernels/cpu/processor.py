@@ -3,7 +3,7 @@
 from jaxops._core.machine import aligned_empty, core_count
 from jaxops._core.settings import thread_limit
 from jaxops._kernels.compiler import cpu_compiler_options
-from jaxops._kernels.cpu import indexing, library, spare
+from jaxops._kernels.cpu import indexing, library, workspace
 
 
 class Processor:
@@ -43,9 +43,8 @@ class Processor:
     compiler_options = staticmethod(cpu_compiler_options)
     aligned_empty = staticmethod(aligned_empty)
 
-    # The two kernels that serve a front end's own bookkeeping, and no operator.
-    unwritten = staticmethod(spare.unwritten)
-    index_range = staticmethod(indexing.index_range)
+    index_range = staticmethod(indexing.index_range)  # it serves a front end's own checks, and no operator
+    workspace = workspace
 
 
 cpu = Processor()

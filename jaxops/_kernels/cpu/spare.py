@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -19,5 +20,10 @@ def unwritten(types: Sequence[ShapeDtypeStruct], after: Sequence[Array] = ()) ->
     def definition(*_: Array) -> list[Array]:
         return [jnp.zeros(each.shape, each.dtype) for each in results]
 
-    known = [each for each in after if np.issubdtype(each.dtype, np.number) or each.dtype == bool]  # to XLA's interface
-    return call(native, definition, results, *known)
+    return call(native, definition, results, *filter(_can_be_operand, after))
+
+
+def _can_be_operand(x: Array) -> bool:
+    """Whether XLA's interface for kernels knows its type."""
+    dtype = jax.typeof(x).dtype
+    return isinstance(dtype, np.dtype) and (np.issubdtype(dtype, np.number) or dtype.kind == "b")

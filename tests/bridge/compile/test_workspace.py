@@ -1,9 +1,7 @@
 """A large stage keeps its temporaries' memory between calls, and no call sees another's."""
 
 import concurrent.futures
-import gc
 import resource
-import weakref
 
 import jax
 import numpy as np
@@ -11,11 +9,11 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
+from jaxops._kernels.cpu import workspace
 from jaxops._kernels.cpu.call import ffi, like
 from onnx_bridge import CustomOps, ExecutionError, InferenceSession, SessionOptions, register_op
 from onnx_bridge._cli import app
-from onnx_bridge._compile import workspace
-from tests.harness import assert_same, compilations, onnxruntime_outputs, parse, single, with_weights
+from tests.harness import assert_same, compilations, onnxruntime_outputs, parse, single, with_weights, workspace_blocks
 from tests.kernels.cases import needs_kernels
 
 pytestmark = [needs_kernels, pytest.mark.unoptimised]
@@ -39,15 +37,7 @@ def check(session, *lengths):
 
 @pytest.fixture
 def blocks(monkeypatch):
-    """A function that lists the addresses of the blocks, apart from any that other tests' sessions hold."""
-
-    def addresses():
-        return {x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == workspace.BLOCKS[0].shape}
-
-    monkeypatch.setattr(workspace, "_shared", weakref.WeakValueDictionary())
-    gc.collect()
-    before = addresses()
-    return lambda: addresses() - before
+    return workspace_blocks(monkeypatch)
 
 
 def test_sessions_share_one_workspace_which_ends_with_them(blocks):
