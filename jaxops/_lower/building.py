@@ -93,10 +93,10 @@ class Builder:
         return self.node("convert_element_type", lax.convert_element_type, [x], typed(x.shape, dtype), new_dtype=dtype)
 
     def reshape(self, x: Value, shape: Iterable[int]) -> Value:
-        x, shape = node.inputs[0] if (node := x.made_by("reshape")) else x, tuple(shape)
-        if x.shape == shape:
-            return x
-        return self.node("reshape", lax.reshape, [x], typed(shape, x.dtype), new_sizes=shape)
+        source, shape = node.inputs[0] if (node := x.made_by("reshape")) else x, tuple(shape)
+        if shape in (source.shape, x.shape):
+            return source if source.shape == shape else x
+        return self.node("reshape", lax.reshape, [source], typed(shape, x.dtype), new_sizes=shape)
 
     def merged(self, x: Value, *groups: Sequence[int]) -> Value:
         """`x` with one axis for each group of its axes."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.jit import operator
@@ -210,7 +210,10 @@ def _convolved(
     return plan.result(_with_channels_last(data, *operands, *sizes, operation=operation, channels=channels))
 
 
-@operator("operation", "channels")
+@operator("operation", "channels", padding=aware)
 @lowered
 def _with_channels_last(x: Array, *operands: Array | None, operation: Operation, channels: int) -> Array:
-    return jnp.moveaxis(operation(jnp.moveaxis(x, channels, -1), *operands), -1, channels)
+    if channels == x.ndim - 1:
+        return operation(x, *operands)
+    y = operation(lax.transpose(x, (0, *range(2, x.ndim), 1)), *operands)
+    return lax.transpose(y, (0, x.ndim - 1, *range(1, x.ndim - 1)))

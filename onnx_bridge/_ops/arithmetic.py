@@ -23,13 +23,23 @@ def _rounded_if_mergeable(total: Array) -> Array:
     return rounded(total) if any(x.size <= Constant.FEW or not state.in_session for x in constants) else total
 
 
+def _of_one_rank(*inputs: Array) -> list[Array]:
+    """For the functions of `lax`. Those of `jax.numpy` are jitted, and so are traced for each new pair of shapes."""
+    rank = max(x.ndim for x in inputs)
+    return [lax.broadcast_to_rank(x, rank) if x.ndim else x for x in inputs]
+
+
 def _add(a: Array, b: Array) -> Array:
-    return _rounded_if_mergeable(jnp.add(a, b))
+    return _rounded_if_mergeable(a | b if a.dtype == bool else lax.add(*_of_one_rank(a, b)))
 
 
 def _subtract(a: Array, b: Array) -> Array:
     """Many operators end in a product, as dequantising does, and `x - min(x)` must be zero after those too."""
-    return _rounded_if_mergeable(jnp.subtract(rounded(a), rounded(b)))
+    return _rounded_if_mergeable(lax.sub(*_of_one_rank(rounded(a), rounded(b))))
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    return a & b if a.dtype == bool else rounded(lax.mul(*_of_one_rank(a, b)))
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -58,7 +68,7 @@ def _declare_binary(kind: str, function: Callable[[Array, Array], Array]) -> Non
 
 _declare_binary("Add", _add)
 _declare_binary("Sub", _subtract)
-_declare_binary("Mul", lambda a, b: rounded(jnp.multiply(a, b)))
+_declare_binary("Mul", _multiply)
 _declare_binary("Div", _divide)
 
 

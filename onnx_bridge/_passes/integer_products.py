@@ -45,7 +45,7 @@ def _product(index: Index, b: Builder, node: Node) -> str | None:
         return None
     codes = left.inputs[0], b.constant(weight) if options["transB"] else right.inputs[0]
     sums = b.add("MatMulInteger", *codes, *_zero_points(b, x_parameters[1], w_parameters[1]))
-    product = b.add("jaxops::Rescale", sums, b.constant(x_parameters[0]), b.constant(w_parameters[0]))
+    product = _scaled(b, sums, x_parameters[0], w_parameters[0])
     return b.add("Add", product, node.inputs[2]) if any(node.inputs[2:]) else product
 
 
@@ -64,13 +64,18 @@ def _convolution(index: Index, b: Builder, node: Node) -> str | None:
     zero_points = _zero_points(b, x_parameters[1], w_parameters[1])
     sums = b.add("ConvInteger", left.inputs[0], right.inputs[0], *zero_points, **node.attributes)
     by_channel = (1, -1, *[1] * (weight.ndim - 2))
-    y = b.add("jaxops::Rescale", sums, b.constant(x_parameters[0]), b.constant(w_parameters[0].reshape(by_channel)))
+    y = _scaled(b, sums, x_parameters[0], w_parameters[0].reshape(by_channel))
     return b.add("Add", y, b.add("Reshape", node.inputs[2], b.constant(by_channel))) if any(node.inputs[2:]) else y
 
 
 def _zero_points(b: Builder, of_input: HostArray, of_weights: HostArray) -> list[str]:
     """Most weights are symmetric, and need none."""
     return [b.constant(of_input), *([b.constant(of_weights)] if of_weights.any() else [])]
+
+
+def _scaled(b: Builder, sums: str, x_scale: HostArray, w_scale: HostArray) -> str:
+    with np.errstate(all="ignore"):
+        return b.add("jaxops::ScaleSums", sums, b.constant(x_scale * w_scale))
 
 
 def _movement(index: Index, b: Builder, node: Node) -> str | None:

@@ -1,6 +1,6 @@
 """Layers around an exact product of 8-bit codes."""
 
-from jax import Array
+from jax import Array, lax
 
 import jaxops
 from onnx_bridge._graph.inputs import Frozen
@@ -20,6 +20,12 @@ def rescale(
     alpha: float = 1.0,
 ) -> Array:
     return jaxops.rescale(sums, a_scale, b_scale, y_scale, y_zero_point, alpha=alpha)
+
+
+@op("jaxops::ScaleSums", differentiable=False, **ELEMENTWISE)
+def scale_sums(sums: Array, scale: Frozen[Array]) -> Array:
+    """For scales whose product is known at load. It is quicker to trace than `rescale`."""
+    return lax.mul(sums.astype(scale.dtype), lax.broadcast_to_rank(scale, sums.ndim))
 
 
 @rewrite("com.microsoft::MatMulIntegerToFloat", differentiable=False)
