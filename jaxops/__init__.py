@@ -1,9 +1,10 @@
 """Operators as plain jitted JAX functions, for CPU, GPU and TPU."""
 
-from jaxops._core.methods import elementwise
 from jaxops._core.settings import use_platform, use_precision
+from jaxops._jit.api import jit
 from jaxops._jit.bucketed import bucketed
-from jaxops._jit.jitted import jit
+from jaxops._jit.mapping import elementwise
+from jaxops._jit.ragged import ragged_map
 from jaxops._kernels.cpu.library import use_instructions
 from jaxops._kernels.interface import Workload
 from jaxops._kernels.schedules import Schedule, ScheduleError, use_schedule
@@ -176,6 +177,7 @@ __all__ = [
     "quantize",
     "quantized_conv",
     "quantized_matmul",
+    "ragged_map",
     "random_like",
     "reduce_max",
     "reduce_mean",

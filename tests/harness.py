@@ -121,7 +121,7 @@ def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
             np.testing.assert_array_equal(actual, expected)
 
 
-def _garbage(shape, dtype):
+def garbage(shape, dtype):
     if jnp.issubdtype(dtype, jnp.inexact):
         return np.full(shape, np.nan).astype(dtype)
     return np.full(shape, True if dtype.kind == "b" else jnp.iinfo(dtype).max, dtype)
@@ -150,7 +150,7 @@ def explained(function):
 @contextlib.contextmanager
 def hostile_padding():
     """Inside this block, padding holds NaN and the largest integer."""
-    with mock.patch.object(values, "blank", _garbage):
+    with mock.patch.object(values, "blank", garbage):
         yield
 
 

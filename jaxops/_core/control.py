@@ -42,6 +42,20 @@ def while_loop(goes_on: Callable[[State], Array], step: Callable[[State], State]
     return lax.while_loop(goes_on, lambda state: _varying_as(step(state), start), start)
 
 
+def while_each(goes_on: Callable[[State], Array], step: Callable[[State], State], start: State) -> State:
+    """What `vmap` makes of a loop: `goes_on` may have the first axes of the state, and each element ends by itself."""
+    if not (ndim := jax.eval_shape(goes_on, start).ndim):
+        return while_loop(goes_on, step, start)
+
+    def advance(both: tuple[State, Array]) -> tuple[State, Array]:
+        def chosen(new: Array, old: Array) -> Array:
+            return lax.select(lax.broadcast_in_dim(both[1], jnp.shape(new), range(ndim)), new, old)
+
+        return (state := jax.tree.map(chosen, step(both[0]), both[0])), goes_on(state)
+
+    return while_loop(lambda both: both[1].any(), advance, (start, goes_on(start)))[0]
+
+
 def fori_loop(
     lower: ArrayLike,
     upper: ArrayLike,

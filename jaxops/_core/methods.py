@@ -1,65 +1,22 @@
 """What `Padded`'s arithmetic and indexing do."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast, overload
+from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core import rules
-from jaxops._core.dispatch import Arguments, call_rule, open_parts
 from jaxops._core.jit import operator
-from jaxops._core.mixing import require_no_mixing
 from jaxops._core.padded import Padded, Tensor, TensorLike, implements
-from jaxops._core.padding import align, as_tensor, holds, is_padded, padded, raw, valid
+from jaxops._core.padding import holds, is_padded, padded, raw, valid
 from jaxops._core.size import Dim, Size, select
-from jaxops._core.size_trace import active_trace, skips_padding
+from jaxops._core.size_trace import skips_padding
 from jaxops._core.slices import sliced_extent, window
 
 _FAR = np.iinfo(np.int32).max
 Index: TypeAlias = Dim | tuple[Dim, Dim, int] | None  # one element, a slice's bounds, or a new axis
-
-
-@overload
-def elementwise(function: Callable[..., Array], *arrays: TensorLike) -> Tensor: ...
-@overload
-def elementwise(function: Callable[..., tuple[Array, ...]], *arrays: TensorLike) -> tuple[Tensor, ...]: ...
-@implements("map")
-def elementwise(function: Callable[..., object], *arrays: TensorLike) -> object:
-    """Apply an elementwise JAX function to arrays that broadcast together, of which any may be `Padded`.
-
-    `function` gets plain arrays at their capacities, and returns an array of their common shape, or several.
-    One that mixes elements along a padded axis, or reads its length, is a `ValueError`.
-
-    >>> kept = jaxops.Padded(jnp.array([1, 9, 0, 0]), (jnp.array(2),))
-    >>> jaxops.elementwise(jnp.maximum, kept, 5).trim()
-    Array([5, 9], dtype=int32)
-    """
-    if next(open_parts(arrays), None) is None:
-        return function(*arrays)
-    # Not jitted, since a function made on the spot would be compiled again in every call.
-    return call_rule(functools.partial(_checked_rule, function), {"arrays": arrays}, {}, jit=False)
-
-
-def _checked_rule(function: Callable[..., object], arguments: Arguments) -> object:
-    def checked(*arrays: Array) -> object:
-        results, shape = function(*arrays), jnp.broadcast_shapes(*(x.shape for x in arrays))
-        for result in jax.tree.leaves(results):
-            if jnp.shape(result) != shape:
-                raise ValueError(
-                    f"an elementwise function must keep the shape {shape}, but it gave {jnp.shape(result)}"
-                )
-        return results
-
-    arrays, _ = align(*map(as_tensor, arguments["arrays"]))
-    results = rules.elementwise(cast(Callable[..., Array], checked), *map(_like_first, arrays))
-    if any(map(is_padded, arrays)):
-        with active_trace().inner_scope():
-            require_no_mixing(function, arrays)
-    return results
 
 
 def _like_first(x: TensorLike) -> TensorLike:
@@ -75,12 +32,12 @@ def _like_first(x: TensorLike) -> TensorLike:
 @implements("arithmetic")
 @operator("function", padding=rules.aware)
 def combined(arrays: tuple[TensorLike, ...], *, function: Callable[..., Array]) -> Tensor:
-    """`elementwise` for a function of our own, which stays the same from call to call."""
+    """An elementwise function of our own, which stays the same from call to call."""
     return rules.elementwise(function, *map(_like_first, arrays))
 
 
-@implements("indexing")
 def indexed(x: Padded, key: object) -> Tensor:
+    """`x[key]`, for a key without arrays."""
     entries = list(key) if isinstance(key, tuple) else [key]
     ellipses = [at for at, each in enumerate(entries) if each is ...] or [len(entries)]
     left = x.ndim - sum(each is not None and each is not ... for each in entries)
@@ -106,7 +63,7 @@ def _whole_number(value: object, default: int | None = None) -> Any:
         return min(max(int(value), -_FAR), _FAR)
     if isinstance(value, Array) and not value.ndim and jnp.issubdtype(value.dtype, jnp.integer):
         return value
-    raise TypeError("Padded takes integers, slices, None and ... as indices; for arrays, use jaxops.gather or compress")
+    raise TypeError("an index of a Padded is an integer, a slice, None, ..., or an array of integers or booleans")
 
 
 @operator("key", padding=rules.aware)

@@ -18,7 +18,7 @@ from jaxops._core.settings import Settings
 
 T = TypeVar("T")
 _MANY_ROWS = 32  # from here on, a kernel for each element of a `vmap` beats one batched definition
-by_definition = jax.make_user_context(default_value=False)  # for an analysis that knows only JAX's primitives
+by_definition = jax.make_user_context(default_value=False)  # it gives what the kernels are tested against
 
 
 class Shaped(Protocol):

@@ -2,9 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
+import sys
+import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import jax
@@ -15,12 +19,14 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.axes import normalize_axis
+from jaxops._core.host import cut
 from jaxops._core.size import Dim, Size, resolved
 
 _Leaves: TypeAlias = tuple[Array, list[Array], Array | bool]  # the data, the run-time sizes and the overflow
-_Method: TypeAlias = Literal["arithmetic", "indexing", "map", "matmul"]
+_Method: TypeAlias = Literal["arithmetic", "indexing", "map", "matmul", "reduction", "reshape", "update"]
 F = TypeVar("F", bound=Callable[..., Any])
 _OPERATORS: dict[_Method, Callable[..., Any]] = {}
+_SCAN, _SCAN_DEPTH = inspect.unwrap(jax.lax.scan).__code__, 6  # calls from there to the flattening of its arguments
 
 
 def implements(method: _Method) -> Callable[[F], F]:
@@ -53,6 +59,14 @@ def _both_ways(function: Callable[[Array, Array], Array]) -> tuple[Callable[["Pa
     return _binary(function), _binary(function, swap=True)
 
 
+def _reduction(name: str) -> Callable[..., "Tensor"]:
+    def method(self: "Padded", axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor":
+        return _OPERATORS["reduction"](self, name=name, axis=axis, keepdims=keepdims)
+
+    method.__name__, method.__doc__ = name, f"`jnp.{name}` of the real elements."
+    return method
+
+
 @functools.lru_cache(64)
 def _to_the(exponent: int) -> Callable[[Array], Array]:
     return lambda x: x**exponent
@@ -83,13 +97,19 @@ def is_float0(x: object) -> bool:
     return getattr(x, "dtype", None) == jax.dtypes.float0
 
 
+class _NamesTheWayOut(type):
+    def __str__(cls) -> str:
+        """JAX refuses an argument by printing its type, and that is all it lets us say."""
+        return "a Padded (for a Padded x, write x.map(function), or use an operator of jaxops or x.trim())"
+
+
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class Padded:
+class Padded(metaclass=_NamesTheWayOut):
     """An array whose true size is known only at run time. It is a pytree, so it passes through `jit` and `vmap`.
 
     Every operator of `jaxops` takes it, and gives what the exact array would give. So do arithmetic, comparisons, `@`,
-    and indexing by integers, slices and `None`. The padding reaches neither results nor gradients.
+    indexing, and any JAX function that is given to `map`. The padding reaches neither results nor gradients.
 
     Attributes:
         data: the array at its static capacity. What lies beyond the true size is unspecified.
@@ -144,15 +164,32 @@ class Padded:
         """The array in another element type."""
         return Padded(self.data.astype(dtype), self.sizes, self.overflowed)
 
-    def map(self, function: Callable[[Array], Array]) -> "Padded":
-        """Apply an elementwise JAX function, such as `jnp.exp`. One that mixes padded rows is a `ValueError`."""
-        return _OPERATORS["map"](function, self)
+    def map(self, function: Callable[..., Any], *others: Any) -> Any:
+        """`function(self, *others)`, for any JAX function. The others may be or hold `Padded` arrays too.
+
+        The function sees ordinary arrays, with a symbol for each run-time size. A result whose shape has one is a
+        `Padded`. JAX refuses `len(x)` and `n > 4` for such a size, and takes it to be unequal to every number.
+        """
+        return _OPERATORS["map"](function, self, *others)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """`jaxops.reshape`. The shape is given as one tuple, or as several sizes."""
+        return _OPERATORS["reshape"](self, shape[0] if len(shape) == 1 else shape)
+
+    @property
+    def at(self) -> "_Indexer":
+        """`x.at[key].set(value)` and its relatives, as for an array. The key may hold masks."""
+        return _Indexer(self)
+
+    sum, mean, max, min, any, all = (_reduction(name) for name in ("sum", "mean", "max", "min", "any", "all"))
 
     def __getitem__(self, key: object) -> "Tensor":
         return _OPERATORS["indexing"](self, key)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError("NumPy and jax.numpy do not take a Padded: use an operator of jaxops, .map() or .trim()")
+        raise TypeError(
+            "NumPy and jax.numpy do not take a Padded: write x.map(function), or use an operator of jaxops or x.trim()"
+        )
 
     def __len__(self) -> int:
         if not self.sizes or not isinstance(length := self.sizes[0], int):
@@ -203,34 +240,10 @@ class Padded:
 
     def trim(self) -> Array:
         """The exact array. This waits for the device, so it cannot be called under `jit`."""
-        if is_float0(self.overflowed):
-            raise ValueError(
-                "this gradient has lost its sizes on the way out of a jit: call jax.grad outside that jit, "
-                "or use Padded(gradient.data, x.sizes)"
-            )
-        if any(isinstance(each, (jax.core.Tracer, Size)) for each in (*self.sizes, self.overflowed)):
-            raise ValueError("trim() needs concrete sizes: under jit use .data with .mask(), and trim outside")
-        if self.data.ndim != len(self.sizes):
-            raise ValueError("trim() cannot cut a batch from vmap: pick one with jax.tree.map(lambda x: x[i], padded)")
-        if self.overflowed:
-            raise OverflowError(
-                f"the result did not fit its capacity {self.data.shape}; pass a larger capacity. "
-                "If that is not the cause, run-time sizes on the way to it did not fit each other"
-            )
-        window = tuple(slice(int(size)) for size in self.sizes)
-        if not all(0 <= each.stop <= capacity for each, capacity in zip(window, self.data.shape, strict=True)):
-            raise OverflowError(f"the sizes {[each.stop for each in window]} do not fit the capacity {self.data.shape}")
-        if is_float0(self.data):  # only NumPy has arrays of this type
-            return self.data[window]
-        if all(each.stop == capacity for each, capacity in zip(window, self.data.shape, strict=True)):
-            return jnp.asarray(self.data)
-        data = jnp.asarray(self.data)
-        if isinstance(data, jax.core.Tracer) or len(data.devices()) > 1:
-            return data[window]
-        # A slice on the device would compile once for every size, which is what padding is there to avoid.
-        return jax.device_put(np.asarray(data)[window], data.sharding if data.committed else None)
+        return cut(self.data, true_shape(self))
 
     def tree_flatten(self) -> tuple[_Leaves, _StaticSizes]:
+        _refuse_as_steps(self)
         sizes = list(map(_off_tape, self.sizes))
         static = _StaticSizes(size if isinstance(size, int) else None for size in sizes)
         if self._float0_leaves is not None:
@@ -252,6 +265,52 @@ class Padded:
             return gradient
         remaining = iter(dynamic)
         return cls(data, tuple(next(remaining) if size is None else size for size in static), overflowed)
+
+
+class _Indexer:
+    """`x.at`, and `x.at[key]`."""
+
+    def __init__(self, x: Padded, key: object = None) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: object) -> "_Indexer":
+        return _Indexer(self._x, key)
+
+    def __getattr__(self, name: str) -> Callable[..., "Tensor"]:
+        if name not in ("add", "apply", "divide", "get", "max", "min", "multiply", "power", "set", "subtract"):
+            raise AttributeError(f"at[...] has no method {name!r}")
+        return functools.partial(_OPERATORS["update"], self._x, self._key, name)
+
+
+def true_shape(x: Padded) -> tuple[int, ...]:
+    """Its sizes as ints, provided that the host can know them and that they are right."""
+    if is_float0(x.overflowed):
+        raise ValueError(
+            "this gradient has lost its sizes on the way out of a jit: call jax.grad outside that jit, "
+            "or use Padded(gradient.data, x.sizes)"
+        )
+    if any(isinstance(each, (jax.core.Tracer, Size)) for each in (*x.sizes, x.overflowed)):
+        raise ValueError("trim() needs concrete sizes: under jit use .data with .mask(), and trim outside")
+    if x.data.ndim != len(x.sizes):
+        raise ValueError("trim() cannot cut a batch from vmap: pick one with jax.tree.map(lambda x: x[i], padded)")
+    if x.overflowed:
+        raise OverflowError(
+            f"the result did not fit its capacity {x.data.shape}; pass a larger capacity. "
+            "If that is not the cause, run-time sizes on the way to it did not fit each other"
+        )
+    shape = tuple(map(int, x.sizes))
+    if not all(0 <= size <= capacity for size, capacity in zip(shape, x.data.shape, strict=True)):
+        raise OverflowError(f"the sizes {list(shape)} do not fit the capacity {x.data.shape}")
+    return shape
+
+
+def _refuse_as_steps(x: Padded) -> None:
+    """`lax.scan` would take each leaf of `x` for a stack of steps, and fail on a size without saying why."""
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), _SCAN_DEPTH):
+        if frame.f_code is _SCAN and x.data.ndim == x.ndim:
+            steps = jax.tree.leaves(frame.f_locals.get("xs"), lambda each: isinstance(each, Padded))
+            if any(each is x for each in steps):
+                raise TypeError("lax.scan cannot step through a Padded: write x.map(lambda xs: lax.scan(f, init, xs))")
 
 
 Tensor: TypeAlias = Array | Padded

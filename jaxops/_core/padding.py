@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -153,7 +154,16 @@ def refit(data: Stored, capacities: Sequence[int]) -> Stored | Array:
         return data
     data = cast(Stored, data[tuple(slice(capacity) for capacity in capacities)])
     extra = [(0, capacity - length) for capacity, length in zip(capacities, data.shape, strict=True)]
-    return jnp.pad(data, extra) if any(amount for _, amount in extra) else data
+    return with_pads(data, extra) if any(amount for _, amount in extra) else data
+
+
+def with_pads(data: Plain, pads: Sequence[tuple[int, int]], value: ArrayLike = 0) -> Array:
+    """`data` with `value` before and after each axis. Unlike `lax.pad`, it takes random keys."""
+    if not jnp.issubdtype(data.dtype, jax.dtypes.prng_key):
+        return lax.pad(data, jnp.asarray(value, data.dtype), [(*each, 0) for each in pads])
+    return jax.random.wrap_key_data(
+        with_pads(jax.random.key_data(data), [*pads, (0, 0)]), impl=jax.random.key_impl(data)
+    )
 
 
 def reserve(size: Dim, bound: int | None = None) -> tuple[Dim, int]:

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._core.padded import Tensor
-from jaxops._core.padding import on_device, padded, raw, refit, replace, reserve
+from jaxops._core.padding import on_device, padded, raw, refit, replace, reserve, with_pads
 from jaxops._core.shapes import clamped_range, slice_extent
 from jaxops._core.size import Dim, Number, Size, resolved
 
@@ -42,6 +43,19 @@ def window(x: Tensor, axis: int, first: Dim, length: Dim, step: Dim = 1) -> Tens
         )
         data = refit(data, replace(data.shape, axis, capacity))
     return padded(data, replace(x.shape, axis, length))
+
+
+def shifted(
+    data: Array, axis: int, start: Dim | Array, length: int, value: ArrayLike = 0, reach: tuple[int, int] | None = None
+) -> Array:
+    """`length` elements of `axis` from `start` on, with `value` for those that lie outside.
+
+    `reach` says how far they can lie before and after the axis, if that is known.
+    """
+    before, after = (length, length) if reach is None else reach
+    after = max(after, length - before - data.shape[axis])
+    data = with_pads(data, replace([(0, 0)] * data.ndim, axis, (before, after)), value) if before or after else data
+    return lax.dynamic_slice_in_dim(data, on_device(start + before), length, axis, allow_negative_indices=False)
 
 
 def sliced_extent(x: Tensor, axis: int, begin: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:

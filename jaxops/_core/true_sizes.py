@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core.operation import Operation
 from jaxops._core.padded import Tensor
-from jaxops._core.padding import on_device, padded
+from jaxops._core.padding import fill, is_padded, on_device, padded, raw
 from jaxops._core.size import Dim, Size, resolved
 from jaxops._core.size_trace import skips_padding
 
@@ -38,6 +38,27 @@ class Unread(Operation):
 
     def define(self, x: Array, *sizes: Array | None) -> Array:
         return x
+
+
+def filled(x: Tensor, value: ArrayLike, axes: Iterable[int] | None = None) -> Array:
+    """`fill`, for the operand of a sum or the like. The pass may hand that the true sizes instead."""
+    axes = range(x.ndim) if axes is None else list(axes)
+    if not (is_padded(x, axes) and jnp.issubdtype(x.dtype, jnp.floating)):
+        return fill(x, value, axes)
+    sizes = [on_device(size) if axis in axes and is_padded(x, [axis]) else None for axis, size in enumerate(x.shape)]
+    return Cleared(float(value))(raw(x), *sizes)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cleared(Operation):
+    """Its first operand with `value` beyond the true sizes. Nothing depends on what else the padding leads to."""
+
+    has_kernel = False
+
+    value: float
+
+    def define(self, x: Array, *sizes: Array | None) -> Array:
+        return cleared(x, sizes, self.value)
 
 
 def cleared(x: Array, sizes: TrueSizes | Array | None, value: ArrayLike = 0) -> Array:

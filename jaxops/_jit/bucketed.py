@@ -5,26 +5,25 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec
 
 import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from jaxops._core.axes import normalize_axes
 from jaxops._core.buckets import bucket
 from jaxops._core.dispatch import is_on_tape
+from jaxops._core.host import resized
 from jaxops._core.padded import Padded
-from jaxops._core.padding import Plain, is_padded, padded, refit
+from jaxops._core.padding import is_padded, padded, refit
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.size import Dim, NeedsExact, Size, resolved
 from jaxops._core.size_trace import SizeTrace
+from jaxops._jit.in_axes import InAxes, Place, is_open, is_traced, varying_axes
 
 P = ParamSpec("P")
-Place: TypeAlias = tuple[int, int]  # an array among the arguments, and one of its axes
-InAxes: TypeAlias = "int | Sequence[InAxes] | Mapping[Any, InAxes] | None"
 _ADVICE = (
     "Inside bucketed, a function of jax.numpy takes neither a varying array nor its size. For the array, use an "
     "operator of jaxops, or .map(). For the size, write jnp.asarray(x.shape[0])."
@@ -63,14 +62,14 @@ class _Bucketed:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         leaves, structure = jax.tree.flatten((args, kwargs), is_padded)
-        if any(map(_is_open, leaves)):  # the caller's trace has the sizes already
+        if any(map(is_open, leaves)):  # the caller's trace has the sizes already
             return self._function(*args, **kwargs)
         leaves = [x.trim() if isinstance(x, Padded) else x for x in leaves]
-        places = [(at, axis) for at, axes in enumerate(_varying_axes(self._in_axes, args)) for axis in axes]
-        static = tuple(None if _is_traced(x) else x for x in leaves)
+        places = [(at, axis) for at, axes in enumerate(varying_axes(self._in_axes, args)) for axis in axes]
+        static = tuple(None if is_traced(x) else x for x in leaves)
         key, caches = (structure, static, tuple(places)), self._caches
         cache = caches.get(key) or caches.setdefault(key, _ExecutableCache(self._function, structure, static))
-        return cache.call([x if _is_traced(x) else None for x in leaves], places)
+        return cache.call([x if is_traced(x) else None for x in leaves], places)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
         return self if instance is None else types.MethodType(self, instance)
@@ -80,48 +79,6 @@ class _Bucketed:
         if getattr(sys.modules.get(self.__module__), name, None) is self:  # a decorator has taken the function's name
             return name
         return bucketed, (self._function, self._in_axes)
-
-
-def _is_open(x: object) -> bool:
-    parts = (*x.sizes, x.overflowed) if isinstance(x, Padded) else ()
-    return isinstance(x, Size) or any(isinstance(each, (Size, jax.core.Tracer)) for each in parts)
-
-
-def _is_traced(x: object) -> bool:
-    return isinstance(x, (Array, np.ndarray, np.generic, int, float, complex))
-
-
-def _varying_axes(in_axes: InAxes, args: tuple[object, ...]) -> Iterator[tuple[int, ...]]:
-    """The axes that `in_axes` names, for each leaf of `args`."""
-    if not isinstance(in_axes, (list, tuple)):
-        in_axes = [in_axes] * len(args)
-    elif len(args) == 1 != len(in_axes):
-        in_axes = [in_axes]
-    if len(in_axes) != len(args):
-        raise ValueError(f"in_axes has {len(in_axes)} entries, but the call has {len(args)} positional arguments")
-    for axes, argument in zip(in_axes, args, strict=True):
-        yield from _axes_of_leaves(axes, argument)
-
-
-def _axes_of_leaves(axes: InAxes, value: object) -> Iterator[tuple[int, ...]]:
-    leaves = jax.tree.leaves(value, is_padded)
-    is_leaf = len(leaves) == 1 and leaves[0] is value
-    if axes is None or isinstance(axes, int) or is_leaf:
-        named = () if axes is None else (axes,) if isinstance(axes, int) else axes
-        if not isinstance(named, (list, tuple)) or not all(isinstance(axis, int) for axis in named):
-            raise ValueError(f"the in_axes of an array must be None, an int or a tuple of ints, got {axes!r}")
-        for x in leaves:
-            if named and _is_traced(x) and not np.ndim(x):
-                raise ValueError(f"in_axes names axis {named[0]} of a scalar; give None for that argument")
-            yield normalize_axes(named, np.ndim(x)) if _is_traced(x) or isinstance(x, Padded) else ()
-        return
-    children, structure = jax.tree.flatten(value, lambda child: child is not value)
-    specs, its_structure = jax.tree.flatten(axes, lambda child: child is not axes)
-    are_lists = isinstance(axes, (list, tuple)) and isinstance(value, (list, tuple)) and len(specs) == len(children)
-    if not are_lists and structure != its_structure:  # type: ignore[operator]
-        raise ValueError(f"in_axes {axes!r} does not match an argument of the structure {structure}")
-    for spec, child in zip(specs, children, strict=True):
-        yield from _axes_of_leaves(spec, child)
 
 
 @dataclasses.dataclass
@@ -141,7 +98,10 @@ class _ExecutableCache:
         capacities = [list(np.shape(x)) for x in arrays]
         for (at, axis), size in zip(places, numbers, strict=True):
             capacities[at][axis] = bucket(size)
-        operands = [_extended(x, tuple(shape)) for x, shape in zip(arrays, capacities, strict=True)]
+        operands = [
+            x if list(np.shape(x)) == shape else (refit if isinstance(x, jax.core.Tracer) else resized)(x, tuple(shape))
+            for x, shape in zip(arrays, capacities, strict=True)
+        ]
         roots = np.array(numbers, np.int32)
         key = tuple(places), *(None if x is None else jax.typeof(x) for x in operands)
         for executable in self.executables.get(key, ()):
@@ -162,17 +122,6 @@ class _ExecutableCache:
                 raise
             self.executables.setdefault(key, []).append(executable)
         return executable.results(outputs, executable.shape_pass(numbers))
-
-
-def _extended(x: Plain, shape: tuple[int, ...]) -> Plain:
-    """On the device this would compile once for each size, so the host does it unless `x` is being traced."""
-    if np.shape(x) == shape:
-        return x
-    if isinstance(x, jax.core.Tracer):
-        return refit(x, shape)
-    result = np.zeros(shape, x.dtype)
-    result[tuple(map(slice, x.shape))] = x
-    return jax.device_put(result, x.sharding) if isinstance(x, Array) and x.committed else result
 
 
 class _Trace(SizeTrace):

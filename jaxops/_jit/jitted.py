@@ -1,4 +1,4 @@
-"""The function that `jaxops.jit` returns."""
+"""The function that `jaxops.jit` returns where no size varies."""
 
 import functools
 import inspect
@@ -6,44 +6,35 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
+from jax.extend.core import get_opaque_trace_state
 
 from jaxops._core.operation import is_on_mesh
 from jaxops._core.settings import will_be_lowered
+from jaxops._jit.compiling import described, family_for, heading, may_use_kernels
 from jaxops._jit.executables import Family
 from jaxops._kernels.cpu import library
 from jaxops._lower.deferred import lowered
-from jaxops._lower.loops import has_work
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OWN_OPTIONS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
-_nothing = jax.jit(lambda: None)  # its jaxpr is another whenever a setting that affects tracing is
+_HANDLED_OPTIONS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
+_nothing = jax.jit(lambda: None)
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
 
 
-@overload
-def jit(function: Callable[P, R], /, **options: Any) -> "Jitted[P, R]": ...
-@overload
-def jit(**options: Any) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
-def jit(function: Callable[P, R] | None = None, /, **options: Any) -> Any:
-    """`jax.jit`, with our kernels on a CPU. It takes the same options, and on other devices it is `jax.jit`.
+def is_eager() -> bool:
+    """Whether a call runs at once, and under no transformation."""
+    return get_opaque_trace_state() == _EAGER and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
-    It finds the products, convolutions, pools, normalisations, activations and attention in ordinary JAX code, and in
-    its gradients. A weight that is a JAX array is packed once, and that copy is kept for as long as the array lives.
-    Weights that are donated, trained or often replaced are not packed, nor are any under another transformation.
-    The result has a method `explain()`, which lists the kernels.
 
-    >>> layer = jaxops.jit(lambda x, w, b: jax.nn.relu(x @ w + b))
-    >>> layer(jnp.ones((8, 64)), jnp.ones((64, 32)), jnp.ones(32))[0, 0]
-    Array(65., dtype=float32)
-    """
-    return functools.partial(Jitted, **options) if function is None else Jitted(function, **options)
+def tracing_context() -> object:
+    """It is another object whenever a setting that affects tracing is another."""
+    return _nothing.trace().jaxpr
 
 
 class Jitted(Generic[P, R]):
@@ -54,6 +45,7 @@ class Jitted(Generic[P, R]):
             raise TypeError(f"jit takes a function, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
+        self._own_options: dict[str, Any] = {}
 
         @functools.wraps(function, updated=())
         def for_any_caller(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -64,12 +56,12 @@ class Jitted(Generic[P, R]):
         self._general: Any = jax.jit(for_any_caller, **options)
         self.lower, self.trace, self.eval_shape = self._general.lower, self._general.trace, self._general.eval_shape
         self._static = _static_arguments(function, options.get("static_argnums"), options.get("static_argnames"))
-        self._has_other_options = not _OWN_OPTIONS.issuperset(options)
+        self._has_other_options = not _HANDLED_OPTIONS.issuperset(options)
         self._families: weakref.WeakKeyDictionary[object, dict[Hashable, Family | None]] = weakref.WeakKeyDictionary()
         self._last: tuple[object, Hashable, Family | None] = None, None, None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._has_other_options or get_opaque_trace_state() != _EAGER or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if self._is_left_to_jax():
             return self._general(*args, **kwargs)
         traced, static = self._split(args, kwargs) if self._static else ((args, kwargs), ())
         leaves, structure = jax.tree.flatten(traced)
@@ -77,7 +69,7 @@ class Jitted(Generic[P, R]):
             key = structure, static, *[getattr(each, "aval", None) or (jax.typeof(each),) for each in leaves]
         except TypeError:
             return self._general(*args, **kwargs)  # it names the argument that is no array
-        context = _nothing.trace().jaxpr
+        context = tracing_context()
         last_context, last_key, family = self._last
         if context is not last_context or key != last_key:  # comparing is quicker than hashing
             families = self._families.setdefault(context, {})
@@ -86,7 +78,10 @@ class Jitted(Generic[P, R]):
             self._last = context, key, (family := families[key])
         return self._general(*args, **kwargs) if family is None else family(leaves)
 
-    def _split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[object, tuple[object, ...]]:
+    def _is_left_to_jax(self) -> bool:
+        return self._has_other_options or not is_eager()
+
+    def _split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[object, tuple[Any, ...]]:
         """The traced arguments as `jax.jit` arranges them, and the others."""
         static = {at: x for at, x in enumerate(args) if at in self._static or at - len(args) in self._static}
         static |= {name: x for name, x in kwargs.items() if name in self._static}  # type: ignore[misc]
@@ -96,28 +91,33 @@ class Jitted(Generic[P, R]):
         )
         return traced, tuple((place, type(x), x) for place, x in static.items())
 
+    @staticmethod
+    def _joined(
+        traced: tuple[Sequence[Any], dict[str, Any]], static: Sequence[Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `_split`."""
+        args, kwargs = list(traced[0]), dict(traced[1])
+        for place, _, x in static:
+            args.insert(place, x) if isinstance(place, int) else kwargs.update({place: x})
+        return args, kwargs
+
     def _family(self, args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any]) -> Family | None:
         """None where the call is left to `jax.jit`."""
-        devices = {device.platform for each in leaves if isinstance(each, jax.Array) for device in each.devices()}
-        if not (library.is_usable() and devices <= {"cpu"}) or is_on_mesh(map(jax.typeof, leaves)):
+        if not may_use_kernels(leaves):
             return None
         with will_be_lowered(True):
             traced = self._general.trace(*args, **kwargs)
-        jaxpr = traced.jaxpr.jaxpr
-        return Family(traced, leaves) if has_work(jaxpr) and not _uses_a_mesh(jaxpr, set()) else None
+        return family_for(traced, leaves)
 
     def explain(self) -> str:
         """For each set of shapes so far: the kernels with their epilogues, what is left to XLA, and refused fusions."""
         lines = []
         for key, family in (each for families in list(self._families.values()) for each in list(families.items())):
             types = [each[0] if isinstance(each, tuple) else each for each in key[2:]]  # type: ignore[index]
-            shown = ", ".join(each.str_short() for each in types[-3:])
-            lines.append(f"called with {'..., ' * (len(types) > 3)}{shown}:")
-            if family is None:
-                lines.append("  all is left to XLA")
-            for executable in family.executables[-1:] if family else ():
-                lines.append(f"  {len(executable.places)} of {len(types)} arguments are packed once")
-                lines += [f"  {line}" for each in executable.decisions for line in str(each).splitlines()]
+            lines += [
+                heading([each.str_short() for each in types]),
+                *(f"  {each}" for each in described(family, len(types))),
+            ]
         return "\n".join(lines) or "It has not been called, except under other transformations or with other options."
 
     def clear_cache(self) -> None:
@@ -132,7 +132,7 @@ class Jitted(Generic[P, R]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:  # a decorator has taken the function's name
             return name
-        return functools.partial(Jitted, **self._options), (self._function,)
+        return functools.partial(type(self), **self._options, **self._own_options), (self._function,)
 
 
 def _static_arguments(
@@ -146,14 +146,3 @@ def _static_arguments(
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and static & {at, name}:
                 static |= {at, name}
     return static
-
-
-def _uses_a_mesh(jaxpr: Jaxpr, seen: set[Jaxpr]) -> bool:
-    seen.add(jaxpr)
-    for equation in jaxpr.eqns:
-        sharding = getattr(equation.outvars[0].aval, "sharding", None) if equation.outvars else None
-        if equation.primitive.name in ("shard_map", "sharding_constraint") or (sharding and not sharding.mesh.empty):
-            return True
-        if any(each not in seen and _uses_a_mesh(each, seen) for each in jaxprs_in_params(equation.params)):
-            return True
-    return False

@@ -52,6 +52,10 @@ def _defined(*operands: Array | None, operation: Operation) -> Any:
     return operation.define(*operands)
 
 
+def _as_vector(*sizes: Array | int) -> Array:
+    return jnp.stack([jnp.asarray(each, np.int32) for each in sizes])
+
+
 def long_axes(shape: Sequence[int], order: Iterable[int]) -> list[int]:
     """The axes in `order` whose size is not 1. Where the others lie makes no difference in memory."""
     return [axis for axis in order if shape[axis] != 1]
@@ -86,6 +90,11 @@ class Builder:
         if kind == "select_n":
             values = [self.broadcast(each, shape) for each in values]
         return self.node(kind, getattr(lax, f"bitwise_{kind}", None) or getattr(lax, kind), values, typed(shape, dtype))
+
+    def vector(self, sizes: Sequence[Value | int]) -> Value:
+        """Scalars as one array of int32."""
+        scalars = [each if isinstance(each, Value) else constant(np.int32(each)) for each in sizes]
+        return self.node("stack", _as_vector, scalars, typed([len(sizes)], np.int32))
 
     def converted(self, x: Value, dtype: np.dtype) -> Value:
         if x.dtype == dtype:

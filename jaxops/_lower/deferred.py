@@ -47,13 +47,14 @@ def _deferred(function: Callable[[], R]) -> R:
     # An operand that is returned as it came, as a weight is for the backward pass, must not be copied.
     passed = {at: operands[x] for at, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x in operands}
     computed = [at for at in range(len(jaxpr.outvars)) if at not in passed]
-    inner = _rebound(jaxpr, kept, list(operands), [jaxpr.outvars[at] for at in computed])
+    inner = rebound(jaxpr, kept, list(operands), [jaxpr.outvars[at] for at in computed])
     results = _primitive.bind(*operands.values(), jaxpr=inner, settings=Settings.current())
     passed.update(zip(computed, results, strict=True))
     return jax.tree.unflatten(jax.tree.structure(types), [passed[at] for at in sorted(passed)])
 
 
-def _rebound(jaxpr: Jaxpr, constants: dict[Var, Any], inputs: list[Var], outputs: list[Any]) -> ClosedJaxpr:
+def rebound(jaxpr: Jaxpr, constants: dict[Var, Any], inputs: list[Var], outputs: list[Any]) -> ClosedJaxpr:
+    """The same equations, with other constants, inputs and results."""
     debug = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return ClosedJaxpr(Jaxpr(list(constants), inputs, outputs, jaxpr.eqns, debug_info=debug), list(constants.values()))
 

@@ -1,6 +1,7 @@
 """A jaxpr in a form that is quick to search and to change: flat, and with each value pointing at its producer."""
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -182,4 +183,29 @@ def source_of(value: Value) -> Value:
     """The array of which `value` only moves or repeats the elements."""
     while node := value.made_by("reshape", "transpose", "broadcast_in_dim"):
         value = node.inputs[0]
+    return value
+
+
+def uncleared(value: Value, neutral: float) -> tuple[Value, Sequence[Value | None]]:
+    """If `value` is an array with `neutral` beyond its true sizes: that array, and those sizes."""
+    node = value.made_by("jaxops_cleared")
+    return (node.inputs[0], node.inputs[1:]) if node and node.params["operation"].value == neutral else (value, ())
+
+
+def note_sizes(value: Value, sizes: Sequence[Value | None]) -> Value:
+    """Tell the new node behind `value`, past any moves, beyond which sizes its result is not read."""
+    own = value
+    while sizes and (node := own.node) is not None:
+        if node.kind not in ("reshape", "transpose"):
+            node.sizes = sizes
+            break
+        before = node.inputs[0]
+        if node.kind == "transpose":
+            sizes = [sizes[node.params["permutation"].index(axis)] for axis in range(own.ndim)]
+        else:
+            same = len(
+                list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(own.shape, before.shape, strict=False)))
+            )
+            sizes = [*sizes[:same], *[None] * (before.ndim - same)]
+        own = before
     return value

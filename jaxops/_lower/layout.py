@@ -63,7 +63,7 @@ _AXIAL: dict[str, _Axial] = {
     "jaxops_close_up": _Axial(["axis"], arrays=slice(1, None)),
     "jaxops_normalize": _Axial(["axes"], arrays=slice(3), scalars=slice(3, None)),
     "jaxops_sum": _Axial(["axes"], scalars=slice(1, None)),
-    "jaxops_value_range": _Axial(scalars=slice(1, None)),
+    **dict.fromkeys(("jaxops_cleared", "jaxops_value_range"), _Axial(scalars=slice(1, None))),
 }
 _SOURCES = ("transpose", "jaxops_attention")  # their results lie in another order than their inputs
 _OF_IMAGES = ("jaxops_pool", "jaxops_normalize", "jaxops_sum")

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
+from jaxops._core.control import while_each
 from jaxops._core.operation import Call
 from jaxops._lower.graph import Graph, Node
 from jaxops._lower.known import Known
@@ -13,7 +14,7 @@ from jaxops._primitives.constant import Constant
 
 Lower: TypeAlias = Callable[[ClosedJaxpr, Sequence[Known | None]], Graph]
 Body: TypeAlias = Callable[..., list[Array]]
-_HEAVY = ("dot_general", "conv_general_dilated", "reduce_window_max", "reduce_window_sum")
+HEAVY = ("dot_general", "conv_general_dilated", "reduce_window_max", "reduce_window_sum")
 
 
 def has_work(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> bool:
@@ -24,7 +25,7 @@ def has_work(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> bool:
     seen.add(jaxpr)
     for equation in jaxpr.eqns:
         operation = call.operation if isinstance(call := equation.params.get("call"), Call) else None
-        if equation.primitive.name in _HEAVY or isinstance(operation, Constant) or (operation and operation.has_kernel):
+        if equation.primitive.name in HEAVY or isinstance(operation, Constant) or (operation and operation.has_kernel):
             return True
         if any(has_work(each, seen) for each in jaxprs_in_params(equation.params)):
             return True
@@ -48,10 +49,10 @@ def lower_bodies(node: Node, lower: Lower) -> None:
         node.function, options = _while, {"first": first, "second": second}
     else:
         body = params["jaxpr"]
-        carried, whole = _unstacked(body.out_avals, node.outputs), _unstacked(body.in_avals, node.inputs)
-        bodies = [(body, range(whole - carried), count - whole + carried)]
+        first, carried = scan_counts(body, node.inputs, node.outputs)
+        bodies = [(body, range(first), count - first)]
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        node.function, options = _scan, options | {"fixed": whole - carried, "carried": carried}
+        node.function, options = _scan, options | {"fixed": first, "carried": carried}
     graphs = [lower(each, [node.inputs[at].known for at in fixed] + [None] * rest) for each, fixed, rest in bodies]
     node.params = {"bodies": graphs, **options}
     needed: dict[int, bool] = {}
@@ -62,9 +63,13 @@ def lower_bodies(node: Node, lower: Lower) -> None:
     node.inputs = [each if needed.get(at, True) else None for at, each in enumerate(node.inputs)]
 
 
-def _unstacked(inner: Sequence[Any], outer: Sequence[Any]) -> int:
-    """How many of a scan's inputs or outputs have no axis for its steps. JAX's versions say that in different ways."""
-    return sum(len(getattr(a, "shape", ())) == len(b.shape) for a, b in zip(inner, outer, strict=True))
+def scan_counts(body: ClosedJaxpr, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """How many of a scan's inputs are fixed, and how many carried. JAX's versions say that in different ways."""
+    whole, carried = (
+        sum(len(getattr(a, "shape", ())) == len(getattr(b, "shape", ())) for a, b in zip(inner, outer, strict=True))
+        for inner, outer in ((body.in_avals, inputs), (body.out_avals, outputs))
+    )
+    return whole - carried, carried
 
 
 def _switch(index: Array, *operands: Any, bodies: Sequence[Body]) -> list[Array]:
@@ -73,7 +78,7 @@ def _switch(index: Array, *operands: Any, bodies: Sequence[Body]) -> list[Array]
 
 def _while(*operands: Any, bodies: Sequence[Body], first: int, second: int) -> list[Array]:
     goes_on, advance = bodies
-    return lax.while_loop(
+    return while_each(
         lambda state: goes_on(*operands[:first], *state)[0],
         lambda state: advance(*operands[first:second], *state),
         list(operands[second:]),

@@ -22,9 +22,8 @@ from jaxops._lower.known import Known
 from jaxops._primitives.constant import Constant
 
 AsConstant: TypeAlias = Callable[[Any], Constant | None]
-DEFERRED = "jaxops_deferred"
-_CALLS = dict.fromkeys(("jit", "remat2", DEFERRED), "jaxpr")
-_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+DEFERRED, MAPPED = "jaxops_deferred", "jaxops_mapped"
+_CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2", DEFERRED, MAPPED)
 _IDENTITIES = ("stop_gradient", "name")
 _Scope = type(source_info_util.new_name_stack("scope").stack[0])
 
@@ -80,8 +79,8 @@ class _Reader:
     def _add(self, origin: Origin, inputs: list[Value]) -> list[Value]:
         equation = origin.equation
         kind, params = equation.primitive.name, equation.params
-        if kind in _CALLS and _is_plain_call(equation):
-            return self._call(origin, inputs)
+        if (body := called_by(equation)) is not None:
+            return self._call(origin, body, inputs)
         if kind in _IDENTITIES or (kind == "convert_element_type" and _changes_nothing(equation)):
             return inputs
         types: list[Any] = [each.aval for each in equation.outvars]
@@ -100,21 +99,21 @@ class _Reader:
             if isinstance(call.operation, Unread):
                 self._unread.append(node)
         else:
-            function = functools.partial(_bind, equation.primitive)
+            function = functools.partial(bind, equation.primitive)
             node = Node(_kind_of(kind, params), function, inputs, params, origin)
             node.has_effects = bool(equation.effects)
         self.nodes.append(node)
         return finished(node, types)
 
-    def _call(self, origin: Origin, inputs: list[Value]) -> list[Value]:
+    def _call(self, origin: Origin, body: ClosedJaxpr | Jaxpr, inputs: list[Value]) -> list[Value]:
         kind, params = origin.equation.primitive.name, origin.equation.params
-        if params.get("differentiated") and params.get("prevent_cse"):  # a checkpoint must not reuse the forward pass
+        if needs_barrier(origin.equation):
             barrier = Builder(origin).node("barrier", lambda *each: lax.optimization_barrier(each), inputs, inputs[0])
             assert barrier.node is not None
             inputs = finished(barrier.node, inputs)
         outer = self._settings
         self._settings = self._allowed(params["settings"]) if kind == DEFERRED else outer
-        outputs = self.inline(params[_CALLS[kind]], inputs, origin.names, origin.label)
+        outputs = self.inline(body, inputs, origin.names, origin.label)
         self._settings = outer
         return outputs
 
@@ -132,7 +131,7 @@ class _Reader:
             source_of(mark.inputs[0]).rounds |= mark.output.rounds
 
 
-def _bind(primitive: Any, *operands: Any, **params: Any) -> Any:
+def bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:
     return primitive.bind(*operands, **primitive.get_bind_params(params))
 
 
@@ -143,10 +142,18 @@ def _kind_of(name: str, params: Mapping[str, Any]) -> str:
     return "add" if name == "add_any" else name
 
 
-def _is_plain_call(equation: JaxprEqn) -> bool:
-    """Whether the call itself means nothing to the compiler."""
+def called_by(equation: JaxprEqn) -> ClosedJaxpr | Jaxpr | None:
+    """The body of a call that itself means nothing to the compiler."""
+    if equation.primitive.name not in _CALLS or equation.ctx.xla_metadata:
+        return None
     shardings = (*equation.params.get("in_shardings", ()), *equation.params.get("out_shardings", ()))
-    return not (equation.ctx.xla_metadata or any(isinstance(each, jax.sharding.Sharding) for each in shardings))
+    body = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
+    return None if any(isinstance(each, jax.sharding.Sharding) for each in shardings) else body
+
+
+def needs_barrier(call: JaxprEqn) -> bool:
+    """A checkpoint must not reuse the forward pass."""
+    return bool(call.params.get("differentiated") and call.params.get("prevent_cse"))
 
 
 def _changes_nothing(equation: JaxprEqn) -> bool:

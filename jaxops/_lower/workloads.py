@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,7 +20,7 @@ from jaxops._kernels.interface import Kernel, Kind, best
 from jaxops._kernels.problems import Blocks, Codes, Conv, Dense
 from jaxops._kernels.xla.conv import gradients
 from jaxops._lower.building import Builder, constant, long_axes
-from jaxops._lower.graph import Graph, Node, Value
+from jaxops._lower.graph import Graph, Node, Value, uncleared
 from jaxops._lower.known import Prepare, prepared
 from jaxops._lower.launch import Launch
 from jaxops._primitives.attention import Attention, AttentionOperands
@@ -69,10 +68,6 @@ def _with_places_first(kernel: Kernel[Attention]) -> Kernel[Attention]:
     return dataclasses.replace(kernel, apply=apply)
 
 
-def _as_vector(*sizes: Array | int) -> Array:
-    return jnp.stack([jnp.asarray(each, np.int32) for each in sizes])
-
-
 class Chooser:
     """Each method that `_RULES` names gives a node's `Launch`, or None to leave the node to its definition."""
 
@@ -98,8 +93,7 @@ class Chooser:
             return None
         key = tuple(size or capacity for size, capacity in zip(sizes[:-1], shape[:-1], strict=True))
         if key not in self._vectors:
-            scalars = [each if isinstance(each, Value) else constant(np.int32(each)) for each in key]
-            self._vectors[key] = Builder(node.origin).node("stack", _as_vector, scalars, typed([len(key)], np.int32))
+            self._vectors[key] = Builder(node.origin).vector(key)
         return self._vectors[key]
 
     def _skipped(self) -> Value | None:
@@ -110,6 +104,8 @@ class Chooser:
         self, x: Value, sizes: Sequence[Value | None], zero: Value | None = None
     ) -> tuple[Value, Value | None]:
         """`x` and its sizes, for a kernel that must not count the padding. If it cannot be told, that is cleared."""
+        if not sizes and zero is None and (found := uncleared(x, 0))[1] and not found[1][-1]:
+            x, sizes = found
         vector = None if sizes and sizes[-1] else self.leading_sizes(self._node, x.shape, sizes)
         if vector is not None or not any(sizes):
             return x, vector

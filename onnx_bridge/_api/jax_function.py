@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import Size, call_auto_sharded, lowered, on_device, resolved, spoiled, vary_together
+from jaxops.extend import Size, call_auto_sharded, lowered, on_device, padded, raw, resolved, spoiled, vary_together
 from onnx_bridge._api import float_type
 from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
@@ -22,7 +23,7 @@ from onnx_bridge._graph.nodes import Graph, Node
 from onnx_bridge._graph.types import HostArray, ValueType, is_padded
 from onnx_bridge._passes.folding import constant_results
 from onnx_bridge._tracing.evaluator import device_value, evaluate
-from onnx_bridge._tracing.trace import Trace
+from onnx_bridge._tracing.trace import Check, Trace
 from onnx_bridge._tracing.weights import Weights, narrowed
 
 
@@ -67,6 +68,21 @@ class PureGraph:
         """What follows from the inputs' shapes alone would otherwise become a tracer, which no shape can use."""
         return None if self._steering.isdisjoint(node.outputs) else constant_results(node, values)
 
+    def _on_tape(self, name: str, x: Value, state: Trace) -> Value:
+        """An input as the evaluator takes it. Each run-time size of a `Padded` becomes a root."""
+        if not isinstance(x, Padded) or not self.graph.nodes:
+            return x
+        reader = next((node for node in self.graph.nodes if name in node.reads), self.graph.nodes[0])
+        state.node, sizes = reader, []
+        state.report(jnp.logical_not(x.overflowed), Check(reader, None))
+        for size, capacity in zip(x.sizes, x.data.shape, strict=True):
+            if not isinstance(size, int):
+                scalar = jnp.asarray(size)
+                state.report((scalar >= 0) & (scalar <= capacity), Check(reader, None))
+                size = state.root(scalar, capacity, capacity, traced=True)
+            sizes.append(size)
+        return padded(x.data, sizes)
+
     def _forward(self, arguments: tuple[dict[str, Value], Array | None]) -> dict[str, Value]:
         (given, key), graph, dtype = arguments, self.graph, self.dtype
         if any(node.subgraphs for node in graph.nodes):  # each device may take another branch; see `extend.cond`
@@ -81,15 +97,15 @@ class PureGraph:
             match_types=None if dtype is None else functools.partial(float_type.matched, dtype=dtype),
         )
         with state.active(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            values = ChainMap(dict(given), self.constants)
+            values = ChainMap({name: self._on_tape(name, x, state) for name, x in given.items()}, self.constants)
             if dtype is not None:
                 converted = (name for name in graph.inputs if name in given and name not in self.exact)
-                values.update({name: float_type.converted(given[name], dtype) for name in converted})
+                values.update({name: float_type.converted(values[name], dtype) for name in converted})
             evaluate(graph.nodes, values)
             results = [_output(name, values[value]) for name, value in zip(self.outputs, graph.outputs, strict=True)]
             results = results if dtype is None else float_type.converted(results, dtype)
             results = jax.tree.map(_off_tape, results, is_leaf=is_padded)
-            if state.fault is not None and state.sources:
+            if state.fault is not None and (state.sources or any(map(is_padded, given.values()))):
                 results = spoiled(results, state.fault[0] != 0, given)
             return dict(zip(self.outputs, results, strict=True))
 
@@ -110,8 +126,9 @@ class JaxFunction:
         _check_params(params, graph.parameters)
         values: dict[str, Value] = {each.value: params[name] for name, each in graph.parameters.items()}
         for name, declared in graph.inputs.items():
-            value = checked_value(name, declared, inputs.get(name), narrow=True, floats=graph.dtype)
-            values[name] = _operand(name, value)
+            given = inputs.get(name)
+            value = _operand(name, checked_value(name, declared, raw(given), narrow=True, floats=graph.dtype))
+            values[name] = dataclasses.replace(given, data=value) if isinstance(given, Padded) else value
         return graph.jitted(self._frozen | values, key)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, dict[str, Array]]], PureGraph]:
@@ -156,4 +173,5 @@ def _off_tape(x: Tensor) -> Tensor:
     """An output whose run-time sizes are device scalars."""
     if not isinstance(x, Padded):
         return x
-    return Padded(x.data, tuple(on_device(size) if isinstance(size, Size) else size for size in map(resolved, x.sizes)))
+    sizes = tuple(on_device(size) if isinstance(size, Size) else size for size in map(resolved, x.sizes))
+    return dataclasses.replace(x, sizes=sizes)

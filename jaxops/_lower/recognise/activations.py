@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxops._lower.building import Builder
-from jaxops._lower.graph import ELEMENTWISE, Node, Readers, Value, is_private, replace, sole_reader
+from jaxops._lower.graph import ELEMENTWISE, Node, Readers, Value, is_private, note_sizes, replace, sole_reader
 from jaxops._lower.recognise.formulas import Formula, NoMatch, Reading, X, function
 from jaxops._primitives.epilogue import Activation
 
@@ -60,7 +60,7 @@ def gate(node: Node, readers: Readers) -> bool:
         return False
     last, x, activation, factor = min(matches, key=lambda each: each[-1] != 1)
     builder = Builder(last.origin)
-    y = builder.apply(activation, x, None)
+    y = note_sizes(builder.apply(activation, x, None), last.sizes)
     replace(last.output, y if factor == 1 else builder.arithmetic("mul", y, factor))
     return True
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops._lower.building import Builder, constant, inverse
-from jaxops._lower.graph import Node, Readers, Value, replace, sole_reader
+from jaxops._lower.graph import Node, Readers, Value, replace, sole_reader, uncleared
 from jaxops._lower.recognise.products import Factor, builder_for, factors
 from jaxops._primitives.attention import Attention
 
-_LONGEST = 10  # nodes between the products
+_LONGEST = 12  # nodes between the products
+_CLEARED, _UNLIMITED = "jaxops_cleared", np.iinfo(np.int32).max
 
 
 @dataclasses.dataclass
@@ -50,9 +51,9 @@ def _path(node: Node, readers: Readers, reach: int = _LONGEST) -> list[Node] | N
     if node.kind == "dot_general":
         return [node]
     is_select = node.kind == "select_n" and len(node.inputs) == 3 and node.inputs[0].dtype == np.bool_
-    if not reach or not (is_select or node.kind in ("transpose", "jaxops_softmax", "mul", "div", "add")):
+    if not reach or not (is_select or node.kind in ("transpose", "jaxops_softmax", "mul", "div", "add", _CLEARED)):
         return None
-    for value in node.inputs[is_select:]:
+    for value in node.reads[is_select:]:
         is_own = (
             sole_reader(readers, value) is node and node.inputs.count(value) == 1 and value.size == node.output.size
         )
@@ -66,10 +67,16 @@ def attention(last: Node, readers: Readers) -> bool:
     for weights, values in (pair := factors(last), pair[::-1]):
         node = weights.value.node if sole_reader(readers, weights.value) is last else None
         path = (node and weights.value is not values.value and _path(node, readers)) or []
-        kinds = [node.kind for node in path if node.kind != "transpose"]
+        kinds = [node.kind for node in path if node.kind not in ("transpose", _CLEARED)]
         if kinds[-1:] == ["jaxops_softmax"] and kinds.count("jaxops_softmax") == 1:
             return _replace(last, path, weights, values)
     return False
+
+
+def _hides_padding_last(path: list[Node]) -> bool:
+    """Whether nothing is done to the scores between that and their softmax."""
+    kinds = [node.kind for node in path if node.kind != "transpose"]
+    return kinds[-3:] == [_CLEARED, "jaxops_softmax", _CLEARED]
 
 
 def _replace(last: Node, path: list[Node], weights: Factor, values: Factor) -> bool:
@@ -81,12 +88,15 @@ def _replace(last: Node, path: list[Node], weights: Factor, values: Factor) -> b
     ):
         return False
     axes, keys_axis = list(range(first.output.ndim)), -1
+    ends: list[tuple[float, int, Value]] = []  # what stands in for padding: a number, on an axis, from a true size on
     for before, node in itertools.pairwise(path):
         if node.kind == "transpose":
             axes = [axes[axis] for axis in node.params["permutation"]]
         elif node.kind == "jaxops_softmax":
             softmax = node.params["operation"]
             keys_axis = axes[softmax.axes[0]] if len(softmax.axes) == 1 and not softmax.log else -1
+        elif node.kind == _CLEARED:
+            ends += [(node.params["operation"].value, axes[at], x) for at, x in enumerate(node.inputs[1:]) if x]
         elif not scores.follow(builder, node, before.output, axes):
             return False
     # From here on an axis goes by its place in the first product's result.
@@ -102,6 +112,11 @@ def _replace(last: Node, path: list[Node], weights: Factor, values: Factor) -> b
         and sorted(shared) == [*range(batch)]
     )
     if not (fits and len(key.free) == len(key.summed) == len(values.free) == 1 and len(query.free) in (1, 2)):
+        return False
+    real_values, sizes = uncleared(values.value, 0)
+    if (keys := sizes[values.summed[0]] if ends and sizes else None) is not None:
+        values = values._replace(value=real_values)
+    if ends and (ends != [(-math.inf, keys_axis, keys), (0, keys_axis, keys)] or not _hides_padding_last(path)):
         return False
     # Of two free axes, the shorter counts the heads that share their keys.
     *members, places = sorted(query_axes, key=lambda axis: first.output.shape[axis])
@@ -140,9 +155,16 @@ def _replace(last: Node, path: list[Node], weights: Factor, values: Factor) -> b
         biased=bias is not None,
         blanks=mask is not None,
     )
-    y = builder.apply(operation, q, k, v, mask, bias, constant(np.int32(0)), None, None, None)
+    free = [[axes[axis] for axis in weights.free], [keys_axis]][:: 1 if weights.value is last.inputs[0] else -1]
+    read = dict(zip(order := (*shared, *free[0], *free[1]), last.sizes, strict=False))
+    true = [read.get(outer[0]) if len(outer) == 2 else None, read.get(places), keys]
+    vector = (
+        builder.vector([x or limit for x, limit in zip(true, (_UNLIMITED, _UNLIMITED, k.shape[-2]), strict=True)])
+        if any(true)
+        else None
+    )
+    y = builder.apply(operation, q, k, v, mask, bias, constant(np.int32(0)), None, None, vector)
     have = [*outer, *members, places, keys_axis]  # where the keys' axis stands for the values' last
     y = builder.reshape(y, [*(first.output.shape[axis] for axis in have[:-1]), v.shape[-1]])
-    free = [[axes[axis] for axis in weights.free], [keys_axis]][:: 1 if weights.value is last.inputs[0] else -1]
-    replace(last.output, builder.transpose(y, map(have.index, (*shared, *free[0], *free[1]))))
+    replace(last.output, builder.transpose(y, map(have.index, order)))
     return True

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from jaxops._lower.building import long_axes
-from jaxops._lower.graph import Node, Value
+from jaxops._lower.graph import Node, Value, uncleared
 
 _DEEPEST, _MOST_TERMS = 24, 12
 _LARGEST_SHIFT = 1e3  # a larger one may be there for the sake of its rounding
@@ -143,11 +143,13 @@ class Reading:
     Attributes:
         nodes: all that it has read through.
         reduced: the frame's axes that are reduced.
+        sizes: the true sizes beyond which the reductions count nothing, if there are any.
     """
 
     def __init__(self, x: Value, frame: Sequence[int] | None = None) -> None:
         self.nodes: set[Node] = set()
         self.reduced: tuple[int, ...] | None = None
+        self.sizes: Sequence[Value | None] = ()
         self._x, self._frame = x, tuple(x.shape if frame is None else frame)
         self._all = long_axes(self._frame, range(len(self._frame)))
         self._known: dict[tuple[Value, _Axes], Formula] = {}
@@ -209,6 +211,11 @@ class Reading:
     def _of_reduction(self, node: Node, axes: _Axes, depth: int) -> Formula:
         (x,), keeps = node.inputs, node.kind == "jaxops_sum"
         reduced = tuple(sorted(map(int, node.params["operation"].axes if keeps else node.params["axes"])))
+        x, sizes = uncleared(x, -math.inf if node.kind == "reduce_max" else 0)
+        if self.reduced is not None and sizes != self.sizes:
+            raise NoMatch
+        self.sizes = sizes
+        self.nodes.update([node.inputs[0].node] if sizes else ())
         kept = [axis for axis in self._all if axis not in reduced]
         if (
             x.shape != self._frame

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxops._kernels.cpu.dense import FLOATS, SMALLEST
 from jaxops._lower.building import Builder, inverse, long_axes
-from jaxops._lower.graph import Node, Readers, Value, replace, sole_reader, source_of
+from jaxops._lower.graph import Node, Readers, Value, note_sizes, replace, sole_reader, source_of
 from jaxops._primitives.constant import FEW
 from jaxops._primitives.products import Product
 
@@ -74,9 +74,8 @@ def product(node: Node, readers: Readers) -> bool:
     y = builder.apply(Product(), *(builder.converted(each, node.output.dtype) for each in (x, matrix)), None)
     y = builder.reshape(y, [*rows.sizes(rows.batch), *rows.sizes(rows.free), *weights.sizes(weights.free)])
     first, cut = len(rows.batch), len(rows.batch) + len(rows.free)
-    replace(
-        node.output, builder.transpose(y, [*range(first), *range(cut, y.ndim), *range(first, cut)]) if is_swapped else y
-    )
+    y = builder.transpose(y, [*range(first), *range(cut, y.ndim), *range(first, cut)]) if is_swapped else y
+    replace(node.output, note_sizes(y, node.sizes))
     return True
 
 

@@ -1,12 +1,14 @@
 """Softmax, layer, RMS and group normalisation, and sums over images."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from jaxops._core.true_sizes import Cleared
 from jaxops._lower.building import Builder
-from jaxops._lower.graph import Node, Readers, Value, is_private, replace, sole_reader
+from jaxops._lower.graph import Node, Readers, Value, is_private, note_sizes, replace, sole_reader
 from jaxops._lower.recognise.formulas import NoMatch, Reading, X, function, power, total
 from jaxops._primitives.statistics import Normalize, Softmax, Sum
 
@@ -26,7 +28,9 @@ def softmax(node: Node, readers: Readers) -> bool:
             sums, log = total(weights, reading.count), last.kind == "sub"
             expected = shifted - function("log", sums) if log else weights * power(sums, -1)
             if reading.reduced and found.key == expected.key and is_private(readers, reading.nodes, last):
-                replace(last.output, Builder(last.origin).apply(Softmax(reading.reduced, log), x))
+                builder = Builder(last.origin)
+                x = builder.apply(Cleared(-math.inf), x, *reading.sizes) if reading.sizes else x
+                replace(last.output, note_sizes(builder.apply(Softmax(reading.reduced, log), x), last.sizes))
                 return True
     return False
 
@@ -47,10 +51,11 @@ def normalization(node: Node, readers: Readers) -> bool:
             spread = total(expected * expected, count) * (1 / count) + variance.constant
             nodes = {*reading.nodes, *(each for each in readers[deviation] if each is not None and scale), last}
             is_same = first.key == expected.key and second.key == power(spread, -0.5).key and variance.constant >= 0
-            if is_same and reading.reduced and is_private(readers, nodes, last):
+            if is_same and reading.reduced and not reading.sizes and is_private(readers, nodes, last):
                 builder = Builder(last.origin)
                 operation = Normalize(reading.reduced, variance.constant, is_centred)
                 y = builder.reshape(builder.apply(operation, builder.reshape(x, frame), None, None), last.output.shape)
+                y = note_sizes(y, last.sizes)
                 replace(last.output, y if scale is None else builder.arithmetic("mul", y, scale))
                 return True
     return False

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 import onnx_bridge
 from onnx_bridge import save, to_jax
 from tests.harness import assert_same, check_lowers, classifier, onnxruntime_outputs, parse, run, with_weights
+from tests.jit.checks import assert_alike, check_sizes, trimmed, with_garbage
 
 pytestmark = pytest.mark.unoptimised
 
@@ -184,3 +186,17 @@ def test_no_gradient_leaks_through_a_dynamic_scale():
     }""")
     )
     assert jax.grad(lambda x: fn(params, {"x": x})["y"].sum())(jnp.array([-1.0, 2.0, 5.0])).tolist() == [1, 1, 1]
+
+
+def test_a_model_takes_varying_axes_and_padded_inputs():
+    fn, params = to_jax(classifier())
+    (name,) = fn._graph.inputs
+
+    def loss(params, images):
+        return sum((each * each).sum() for each in fn(params, {name: images}).values())
+
+    step, many = jax.value_and_grad(loss), np.concatenate([IMAGES, IMAGES * 2, -IMAGES])
+    check_sizes(step, lambda n: (params, many[:n]), (13, 10, 16), (None, 0), tolerance=1e-4)
+    assert_alike(jax.jit(step)(params, with_garbage(IMAGES, 8)), step(params, IMAGES), 1e-4)
+    assert_alike(trimmed(fn(params, {name: with_garbage(IMAGES, 8)})), fn(params, {name: IMAGES}), 1e-4)
+    assert np.isnan(loss(params, dataclasses.replace(with_garbage(IMAGES, 8), overflowed=True)))
