@@ -87,6 +87,8 @@ assert {name: jax.config.values[name] for name in before} == before
         ("operators.py", r"kept boxes: \[0, 2\]"),
         ("detections.py", r"found \['cat'\].* 0\.9\d\n(.*\n)*found \['bird', 'cat', 'dog'\]"),
         ("fine_tune.py", r"before: [1-7]\d% correct\n.*after: (9[5-9]|100)% correct\n.*(e-0[4-9]|0\.0e\+00)"),
+        ("force_field.py", r"forces [12]\.\d+\n(.*\n)*.*forces 0\.[01]\d+\n(padded to.*\n){1,4}$"),
+        ("train_transformer.py", r"loss [23]\.\d+\n(.*\n)*.*loss 0\.[012]\d\n(padded to.*\n){1,3}$"),
         ("lora.py", r"query.weight, attention.value.weight\n(.*\n)*.*before: [3-6]\d% correct\n.*after: (9\d|100)%"),
         ("saliency.py", r"drops noise:\n(.*\n)*.*@"),
         ("sharded_inference.py", r"Read:  3141592653 on \d+ devices"),
