@@ -28,7 +28,7 @@ def merge_duplicates(graph: Graph) -> None:
 
 def _key(node: Node) -> Hashable:
     context = node.origin.equation.ctx
-    if context.xla_metadata or context.compute_type:
+    if context.xla_metadata or getattr(context, "compute_type", None):  # JAX 0.12 has no such field
         return node
     inputs, rounding = map(_identity, node.inputs), (each.rounds for each in node.outputs)
     return node.kind, node.origin.settings.platform, *inputs, *rounding, *node.params.items()
