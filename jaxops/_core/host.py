@@ -1,13 +1,29 @@
 """Cutting, extending and stacking arrays on the host. On the device that would compile once for each size."""
 
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxops._core.machine import aligned_empty
+from jaxops._core.operation import replaced
+
 _Plain = Array | np.ndarray
-blank = np.zeros  # nothing may rely on what padding holds, and the tests put garbage there
+_WORTH_ALIGNING = 2**12  # elements
+
+
+def blank(shape: tuple[int, ...], dtype: np.dtype, corner: Sequence[slice]) -> np.ndarray:
+    """An array for `corner` to be written to. No answer depends on what the rest holds, but a user may see it."""
+    if math.prod(shape) < _WORTH_ALIGNING:
+        return np.zeros(shape, dtype)
+    result = aligned_empty(shape, dtype)
+    for axis, part in enumerate(corner):
+        result[(*corner[:axis], slice(part.stop, None))] = 0
+    return result
 
 
 def _on_host(function: Callable[..., np.ndarray], *arrays: _Plain) -> _Plain:
@@ -28,7 +44,7 @@ def resized(x: _Plain, shape: tuple[int, ...]) -> _Plain:
     def resize(array: np.ndarray) -> np.ndarray:
         corner, whole = tuple(map(slice, map(min, shape, x.shape))), (*shape, *array.shape[len(shape) :])
         if (result := array[corner]).shape != whole:
-            result = blank(whole, array.dtype)
+            result = blank(whole, array.dtype, corner)
             result[corner] = array[corner]
         return result
 
@@ -39,17 +55,29 @@ def stacked(arrays: Sequence[_Plain]) -> _Plain:
     return _on_host(lambda *each: np.stack(each), *arrays)
 
 
-def cut(x: Array, shape: tuple[int, ...], row: int | None = None) -> Array:
-    """The first corner of `x`, or of one of its rows, as a JAX array."""
-    corner = (*([] if row is None else [row]), *map(slice, shape), ...)
-    if x.dtype == jax.float0:  # only NumPy has arrays of this type
-        return x[corner]
-    if row is None and isinstance(x, Array):
-        if x.shape == shape:
-            return x
-        if isinstance(x, jax.core.Tracer) or is_split(x, [at for at, size in enumerate(shape) if size != x.shape[at]]):
-            return x[corner]
-    return result if isinstance(result := _on_host(lambda array: array[corner], x), Array) else jax.device_put(result)
+def cut(x: Array, shape: tuple[int, ...]) -> Array:
+    """The first corner of `x`, as a JAX array."""
+    return corners([(x, tuple(map(slice, shape)))])[0]
+
+
+def corners(parts: Iterable[tuple[Array, tuple[int | slice, ...]]]) -> list[Array]:
+    """`x[key]` for each pair, as JAX arrays. A key may pick a row, and its slices start at 0."""
+    results: list[Any] = []
+    for x, key in parts:
+        cuts = [axis for axis, part in enumerate(key) if part != slice(x.shape[axis])]
+        if isinstance(x, Array) and not cuts:
+            results.append(x)
+        elif isinstance(x, (np.ndarray, jax.core.Tracer)) or is_split(x, cuts):
+            results.append(x[(*key, ...)])
+        else:
+            results.append(_on_host(operator.itemgetter((*key, ...)), x))
+    # Only NumPy has arrays of float0. One call for all the others takes half the time.
+    hosted = [at for at, x in enumerate(results) if isinstance(x, np.ndarray) and x.dtype != jax.float0]
+    return (
+        replaced(results, zip(hosted, jax.device_put([results[at] for at in hosted]), strict=True))
+        if hosted
+        else results
+    )
 
 
 def is_split(x: Array, axes: Sequence[int]) -> bool:

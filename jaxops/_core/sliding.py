@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.choices import check_choice
+from jaxops._core.operation import Operation, Shaped, typed
 from jaxops._core.padded import Tensor
-from jaxops._core.padding import fill, on_device, padded, refit, replace, reserve
+from jaxops._core.padding import fill, on_device, padded, refit, reserve
 from jaxops._core.size import Dim, Size, maximum, minimum, resolved
 from jaxops._core.windows import PerAxis, Window, spatial_axes
 
@@ -18,12 +20,38 @@ Pads: TypeAlias = PerAxis | str  # the amounts, or one of the names below
 _NAMED_PADS = ("SAME", "SAME_LOWER", "VALID")
 
 
-class _Delay(NamedTuple):
+class Delay(NamedTuple):
     """An axis grows by `most` elements, of which a run-time `amount` go in front."""
 
     axis: int
     amount: Dim
     most: int
+
+
+def delayed(data: Array, value: ArrayLike, delays: Sequence[Delay]) -> Array:
+    """`data`, with `value` in the elements by which it grows."""
+    if not delays:
+        return data
+    mosts, spares = {each.axis: each.most for each in delays}, {x.axis: on_device(x.most - x.amount) for x in delays}
+    operation = Delayed(tuple(mosts.get(axis, 0) for axis in range(data.ndim)))
+    return operation(data, jnp.asarray(value, data.dtype), *map(spares.get, range(data.ndim)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Delayed(Operation):
+    """Each axis grows by `most` elements, of which a run-time number go behind. A kernel takes the rest as its pads."""
+
+    has_kernel = False
+
+    most: tuple[int, ...]
+
+    def result(self, x: Shaped, *_: Shaped | None) -> Shaped:
+        return typed((size + most for size, most in zip(x.shape, self.most, strict=True)), x.dtype)
+
+    def define(self, x: Array, value: Array, *behind: Array | None) -> Array:
+        starts = [np.int32(0) if each is None else each for each in behind]
+        extended = lax.pad(x, value, [(most, most, 0) for most in self.most])
+        return lax.dynamic_slice(extended, starts, self.result(x).shape, allow_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +64,11 @@ class WindowPlan:
     pads: tuple[tuple[Dim, Dim], ...]  # the true pads, without the room that ceil_mode adds
     output_sizes: tuple[Dim, ...]
     overhangs: bool = False  # whether a window may reach beyond the true pads
-    delays: tuple[_Delay, ...] = ()
+    delays: tuple[Delay, ...] = ()
 
     def input(self, x: Tensor, neutral: ArrayLike) -> Array:
         """What the window slides over. `neutral` is what it must meet outside of `x`."""
-        data = fill(x, neutral, self.axes)
-        for axis, amount, most in self.delays:
-            edges = replace([(0, 0, 0)] * data.ndim, axis, (most, most, 0))
-            extended = lax.pad(data, jnp.asarray(neutral, data.dtype), edges)
-            data = lax.dynamic_slice_in_dim(extended, on_device(most - amount), data.shape[axis] + most, axis)
-        return data
+        return delayed(fill(x, neutral, self.axes), neutral, self.delays)
 
     def outline(self, computed: Sequence[int]) -> tuple[tuple[Dim, ...], tuple[int, ...]]:
         """The true shape and the capacities of a result that is computed with the shape `computed`."""
@@ -108,7 +131,7 @@ def place_window(
         if not (isinstance(before, int) and isinstance(after, int)):
             least, most = (int(same_pad(extreme, span, stride)[0]) for extreme in (stride, 1))
             if least != most:
-                delays.append(_Delay(axis, before - least, most - least))
+                delays.append(Delay(axis, before - least, most - least))
             before, after = least, span - 1 - most
         static_pads.append((before, after))
     counts = tuple((size + (stride - 1)) // stride for size, stride in zip(sizes, window.strides, strict=True))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxops._core.buckets import Fit
-from jaxops._core.host import cut, resized, stacked
+from jaxops._core.host import corners, resized, stacked
 from jaxops._core.padded import Padded
 from jaxops._core.padding import Plain, is_padded
 from jaxops._jit.in_axes import Place
@@ -132,11 +132,10 @@ def _together(
     ]
     arguments = [*arrays[:count], *shared, *arrays[count:]]
     outputs = plan(arguments, [at for at in range(len(arguments)) if not count <= at < count + len(shared)])
-    places = plan.variation.template
-    answers = []
-    for row, outline in enumerate(outlines):
-        true = [tuple(outline.numbers[places.shapes[at]].tolist()) for at in places.block.outputs]
-        answers.append(
-            plan.variation.results.unflatten([cut(x, shape, row) for x, shape in zip(outputs, true, strict=True)])
-        )
-    return answers
+    template = plan.variation.template
+    parts = corners(
+        (x, (row, *map(slice, outline.numbers[template.shapes[at]].tolist())))
+        for row, outline in enumerate(outlines)
+        for x, at in zip(outputs, template.block.outputs, strict=True)
+    )
+    return [plan.variation.results.unflatten(parts[row * len(outputs) :][: len(outputs)]) for row in range(len(rows))]

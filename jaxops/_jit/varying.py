@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxops._core.host import cut, resized
+from jaxops._core.host import corners, cut, resized
+from jaxops._core.operation import replaced
 from jaxops._core.padded import Padded, true_shape
 from jaxops._core.padding import raw
 from jaxops._jit.in_axes import InAxes, Place, is_open, varying_axes
@@ -103,9 +104,12 @@ def _padded_call(route: Route, plan: Plan, leaves: Sequence[Any], shown: Collect
     shapes = plan.padded_arguments
     arguments = [resized(raw(x), shapes[at]) if at in shapes else _exact(x) for at, x in enumerate(leaves)]
     results: list[Any] = plan([*arguments, *route.operands])
-    for at, places in plan.padded_results.items():
-        shape = tuple(route.outline.numbers[places].tolist())
-        results[at] = cut(results[at], shape) if shown is None else Padded(results[at], shape)
+    true = {at: tuple(route.outline.numbers[places].tolist()) for at, places in plan.padded_results.items()}
+    if shown is None:
+        parts: list[Any] = corners((results[at], tuple(map(slice, shape))) for at, shape in true.items())
+    else:
+        parts = [Padded(results[at], shape) for at, shape in true.items()]
+    results = replaced(results, zip(true, parts, strict=True))
     nested = plan.variation.results.unflatten(results)
     return nested if shown is None else _as_padded(nested, {*shown, *plan.open_results}, plan.variation.results)
 

@@ -3,12 +3,14 @@
 Half of a padded program can be such nodes, since every operator works out its own masks and sizes.
 """
 
+import itertools
 from collections.abc import Hashable
 
 import jax
 
 from jaxops._lower.graph import ELEMENTWISE, Graph, Node, Value
 
+_PRODUCTS = ("dot_general", "jaxops_product", "jaxops_weight_gradient")
 _PURE = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "gather", "iota", "reshape", "slice", "split"}
 
 
@@ -39,3 +41,26 @@ def _identity(value: Value | None) -> Hashable:
     if value is None or value.array is None or value.known is None or value.known.recipe.kind != "literal":
         return value
     return value.known.recipe, value.rounds, jax.typeof(value.array).weak_type
+
+
+def share_cleared(graph: Graph) -> None:
+    """Where a product needs an array with its padding cleared, all readers get that one, so that only it is stored."""
+    if not (nodes := [node for node in graph.nodes if node.kind == "jaxops_cleared"]):
+        return
+    readers = graph.readers()
+
+    def is_stored(value: Value) -> bool:
+        own = [each for each in readers[value] if each is not None]
+        return any(is_stored(x.output) if x.kind in ("reshape", "transpose") else x.kind in _PRODUCTS for x in own)
+
+    for node in nodes:
+        # A slice that only shortens an axis is the same array, so what is padding to one reader may be real to another.
+        x, *sizes = node.inputs
+        unread = itertools.zip_longest(sizes, x.node.sizes if x.node else ())
+        if not (all(size in (None, end) for size, end in unread) and is_stored(node.output)):
+            continue
+        for other in (each for each in readers[x] if each is not None and each is not node):
+            if other.kind == node.kind and (other.inputs, other.params) == (node.inputs, node.params):
+                other.output.replacement = node.output
+            other.inputs = [node.output if each is x else each for each in other.inputs]
+    graph.tidy()

@@ -196,8 +196,8 @@ def note_sizes(value: Value, sizes: Sequence[Value | None]) -> Value:
     """Tell the new node behind `value`, past any moves, beyond which sizes its result is not read."""
     own = value
     while sizes and (node := own.node) is not None:
+        node.sizes = sizes
         if node.kind not in ("reshape", "transpose"):
-            node.sizes = sizes
             break
         before = node.inputs[0]
         if node.kind == "transpose":

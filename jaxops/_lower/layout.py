@@ -60,6 +60,7 @@ _AXIAL: dict[str, _Axial] = {
     "rev": _Axial(["dimensions"]),
     "slice": _Axial(each=["start_indices", "limit_indices", "strides"]),
     "tile": _Axial(each=["reps"]),
+    "jaxops_delayed": _Axial(each=["most"], scalars=slice(2, None)),
     "jaxops_close_up": _Axial(["axis"], arrays=slice(1, None)),
     "jaxops_normalize": _Axial(["axes"], arrays=slice(3), scalars=slice(3, None)),
     "jaxops_sum": _Axial(["axes"], scalars=slice(1, None)),

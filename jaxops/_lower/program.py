@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
 from jaxops._core.arithmetic import rounded
-from jaxops._lower.duplicates import merge_duplicates
+from jaxops._lower.duplicates import merge_duplicates, share_cleared
 from jaxops._lower.fusion import fuse
 from jaxops._lower.graph import Graph, Node, Value, source_of
 from jaxops._lower.known import Known, Prepare, embed, prepared
@@ -80,6 +80,7 @@ class Program:
 def _lowered(jaxpr: ClosedJaxpr, known: Sequence[Known | None], *, reader: Lower, prepare: Prepare) -> Graph:
     graph, chooser = reader(jaxpr, known), Chooser(prepare)
     recognise(graph)
+    share_cleared(graph)
     lay_out(graph)
     for node in graph.nodes:
         lower_bodies(node, functools.partial(_lowered, reader=reader, prepare=prepare))

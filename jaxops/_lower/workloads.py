@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -177,8 +178,26 @@ class Chooser:
             return Launch("conv", PLANES, conv_problem(moved, weights, operation), x, weights, with_bias(bias))
         if (problem := conv_problem(x, weights, operation)).is_empty:
             return None
+        if not sizes and (launch := self._with_open_pads(operation, x, weights, bias)) is not None:
+            return launch
         kind, (x, vector) = kinds.CONV_TRANSPOSE if operation.transposed else kinds.CONV, self._bounded(x, sizes)
         return self._layer(kind, problem, x, [weights], epilogue=with_bias(bias), sizes=vector)
+
+    def _with_open_pads(self, operation: Convolution, x: Value, weights: Value, bias: Value | None) -> Launch | None:
+        """A delayed input need not be copied, since our kernels can shorten the pads before it as they run."""
+        node = x.made_by("jaxops_delayed")
+        if node is None or node.inputs[1].number != 0 or operation.transposed or x.ndim > 4 or not library.is_usable():
+            return None
+        (x, sizes), (first, *mosts, last) = uncleared(node.inputs[0], 0), node.params["operation"].most
+        if first or last or any(sizes[-1:]):
+            return None
+        pads = [(low + most, high) for (low, high), most in zip(operation.window.pads, mosts, strict=True)]
+        problem = conv_problem(x, weights, dataclasses.replace(operation, window=operation.window.with_pads(pads)))
+        batch, *true = (size or room for size, room in itertools.zip_longest(sizes[:-1], x.shape[:-1]))
+        cuts, flat = [each or 0 for each in node.inputs[3:-1]], 4 - x.ndim
+        vector = self._builder.vector([batch, *[1] * flat, *true, *[0] * flat, *cuts])
+        launch = self._layer(kinds.CONV, problem, x, [weights], epilogue=with_bias(bias), sizes=vector)
+        return launch if launch.kernel.name in ("native", "depthwise") else None
 
     def integer_convolution(self, operation: IntegerConvolution, x: Value, weights: Value, *rest: Any) -> Launch | None:
         x_zero_point, w_zero_point, *sizes = rest

@@ -16,7 +16,7 @@ def small_products_get_kernels(monkeypatch):
 def hostile_padding(monkeypatch):
     """Padding holds NaN, and integers at both of their extremes."""
 
-    def blank(shape, dtype):
+    def blank(shape, dtype, _):
         array = garbage(shape, dtype)
         if dtype.kind == "i":
             array.reshape(-1)[::2] = np.iinfo(dtype).min

@@ -203,3 +203,9 @@ def test_a_product_that_has_only_batch_axes_left(rng):
         return lax.dot_general(a, b, (([2], [2]), ([0, 1], [0, 1]))).T
 
     assert not kernels_checked(dots, floats(rng, 4, 5, 64), floats(rng, 4, 5, 64))
+
+
+def test_a_batch_of_loops_that_end_apart(rng):
+    w = floats(rng, 64, 64) / 16
+    shrink = jax.vmap(lambda x: jax.lax.while_loop(lambda a: jnp.abs(a).sum() > 1, lambda a: a @ w, x))
+    assert kernels_checked(shrink, floats(rng, 8, 64) * jnp.arange(8)[:, None] ** 2.0) == ["matmul (native)"]

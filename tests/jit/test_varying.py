@@ -218,6 +218,32 @@ def test_bad_in_axes_are_named():
 
 
 @needs_kernels
+def test_the_padding_of_a_slice_is_real_to_the_array_that_it_came_from():
+    def function(x):
+        wide = jnp.sin(x @ np.ones((3, 64), "f"))
+        return wide[:-1].T @ wide[:-1], wide.T @ wide, wide * 2
+
+    check_sizes(function, rows, (131, 100))
+
+
+@needs_kernels
+@pytest.mark.parametrize(("spatial", "groups"), [(1, 1), (2, 1), (2, 32)])
+def test_the_kernels_take_pads_that_change_with_the_size(rng, spatial, groups):
+    first, second = floats(rng, *[5] * spatial, 32 // groups, 32), floats(rng, *[1] * spatial, 32, 16)
+    numbers = ("NHWC", "HWIO", "NHWC") if spatial == 2 else ("NWC", "WIO", "NWC")
+
+    def function(x):
+        x = lax.conv_general_dilated(x, first, [3, 2][:spatial], "SAME", None, None, numbers, groups)
+        return lax.conv_general_dilated(x, second, [1] * spatial, "SAME", None, None, numbers)
+
+    axes = tuple(range(1, 1 + spatial))
+    ours = check_sizes(
+        function, lambda n: (floats(rng, 1, *[n, n + 9][:spatial], 32),), (170, 101, 42, 7), (axes,), most=2
+    )
+    assert "delayed" not in ours.explain()
+
+
+@needs_kernels
 def test_padding_keeps_no_kernel_from_its_work(rng):
     w, kernel = floats(rng, 32, 32) / 6, floats(rng, 3, 3, 16, 16) / 12
 

@@ -27,8 +27,8 @@ def as_image(x: Array) -> Array:
 
 
 def image_sizes(sizes: Array | None) -> Array | None:
-    """True sizes to go with `as_image`."""
-    if sizes is None or len(sizes) == MOST_SIZES:
+    """True sizes to go with `as_image`. After all three may come what the pads before the height and width lack."""
+    if sizes is None or len(sizes) >= MOST_SIZES:
         return sizes
     return jnp.concatenate([sizes[:-1], np.ones(MOST_SIZES - len(sizes), np.int32), sizes[-1:]])
 

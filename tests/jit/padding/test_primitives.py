@@ -21,7 +21,7 @@ EXACT = {
 def test_no_primitive_is_forgotten():
     public = [getattr(module, name) for module in (primitives, jax.lax, jax.lax.linalg) for name in vars(module)]
     ours = [each.primitive for each in Operation.__subclasses__() if each not in BY_DEFINITION]
-    names = {each.name for each in (*public, *ours) if isinstance(each, Primitive)} - {"jaxops_cleared"}
+    names = {each.name for each in (*public, *ours) if isinstance(each, Primitive)}
     exact = {name for each in EXACT.values() for name in each.split()}
     assert len(names) > 150
     assert names - {*RULES, *INLINED.split(), *exact} == set()

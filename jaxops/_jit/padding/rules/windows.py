@@ -14,11 +14,12 @@ from jaxops._core.rules import Neutral
 from jaxops._core.size import Dim, hint
 from jaxops._core.size_trace import skips_padding
 from jaxops._core.slices import shifted
+from jaxops._core.sliding import Delay, delayed
 from jaxops._core.true_sizes import filled, true_sizes
 from jaxops._core.windows import Window
 from jaxops._jit.padding.parameters import WHOLE
 from jaxops._jit.padding.rules.reductions import skipping, zero
-from jaxops._jit.padding.site import Rule, Site, capacity, is_open, require
+from jaxops._jit.padding.site import Rule, Site, are_same, capacity, is_open, require
 from jaxops._ops.reductions import greatest_value, least_value
 
 _Pads = tuple[tuple[int, int], ...]
@@ -47,8 +48,8 @@ class _Slide(NamedTuple):
     def span(self) -> int:
         return (capacity(self.kernel) - 1) * self.dilation + 1
 
-    def places(self, size: Dim, pads: tuple[int, int]) -> Dim:
-        return ((size - 1) * self.spread + 1 + sum(pads) - self.span) // self.stride + 1
+    def places(self, size: Dim, high: int) -> Dim:
+        return ((size - 1) * self.spread + 1 + self.low + high - self.span) // self.stride + 1
 
 
 def _slides(site: Site, axes: Sequence[int], counts: Sequence[Dim], *fields: Sequence[Any]) -> list[_Slide]:
@@ -56,50 +57,54 @@ def _slides(site: Site, axes: Sequence[int], counts: Sequence[Dim], *fields: Seq
     return list(map(_Slide, axes, site.numbers, *fields[:3], counts, map(capacity, counts), *fields[3:]))
 
 
-def _with_static_pads(
-    x: Tensor, value: ArrayLike, slides: Sequence[_Slide], *, ample: bool = False
-) -> tuple[Tensor, _Pads]:
-    """`x`, and pads that give each window its room. An open pad becomes part of `x`, whose padding is yet to fill.
+class _Layout(NamedTuple):
+    """Static pads that give each window its room, once the open ones have become `delays` of the input."""
 
-    `ample` pads are the longest that do so.
-    """
-    pads = []
-    for each in slides:
-        axis, low = each.axis, each.low
-        if is_open(low):
-            forward_span = (each.room - 1) * each.stride + 1 if is_open(each.kernel) else each.span
-            most = max((forward_span - 1) // 2, hint(low))  # as SAME would have it
-            for condition in (each.spread == 1, low >= 0, low <= most):
-                require(condition)
-            data = shifted(raw(x), axis, -low, raw(x).shape[axis] + most, value, reach=(most, most))
-            x, low = padded(data, replace(x.shape, axis, x.shape[axis] + low)), 0
-        length = raw(x).shape[axis]
-        high = (each.room - 1) * each.stride + each.span - int(low) - ((length - 1) * each.spread + 1)
-        longest = high + each.stride - 1
-        if longest < 0 and each.spread == 1:
-            data = refit(raw(x), replace(raw(x).shape, axis, length + longest))
-            x, longest = (
-                padded(data, replace(x.shape, axis, x.shape[axis] if is_open(x.shape[axis]) else length + longest)),
-                0,
-            )
-        pads.append((int(low), longest if ample and is_open(x.shape[axis]) else min(max(high, 0), longest)))
-    return x, tuple(pads)
+    slides: Sequence[_Slide]
+    delays: Sequence[Delay]
+    pads: _Pads
 
+    @classmethod
+    def of(cls, x: Tensor, slides: Sequence[_Slide], *, ample: bool = False) -> "_Layout":
+        """`ample` pads are the longest that do so."""
+        delays, pads = [], []
+        for each in slides:
+            low, length = each.low, raw(x).shape[each.axis]
+            if is_open(low):
+                forward_span = (each.room - 1) * each.stride + 1 if is_open(each.kernel) else each.span
+                most = max((forward_span - 1) // 2, hint(low))  # as SAME would have it
+                for condition in (each.spread == 1, low >= 0, low <= most):
+                    require(condition)
+                delays.append(Delay(each.axis, low, most))
+                low, length = 0, length + most
+            high = (each.room - 1) * each.stride + each.span - int(low) - ((length - 1) * each.spread + 1)
+            longest = high + each.stride - 1
+            pads.append((int(low), longest if ample and is_open(x.shape[each.axis]) else min(max(high, 0), longest)))
+        return cls(slides, delays, tuple(pads))
 
-def _may_skip(x: Tensor, slides: Sequence[_Slide], pads: _Pads) -> bool:
-    """Whether a kernel that is told where `x` ends will compute all the true results."""
-    if not skips_padding() or any(is_open(each.kernel) for each in slides):
-        return False
-    reached = (each.total <= each.places(x.shape[each.axis], pad) for each, pad in zip(slides, pads, strict=True))
-    return all(hint(each) and holds(each) for each in reached)
+    def input(self, data: Array, value: ArrayLike) -> tuple[Array, _Pads]:
+        """What the window slides over, if `data` has `value` in its padding, and the pads for that."""
+        data, pads = delayed(data, value, self.delays), list(self.pads)
+        for at, (each, (low, high)) in enumerate(zip(self.slides, self.pads, strict=True)):
+            if high < 0 and each.spread == 1:
+                data, pads[at] = refit(data, replace(data.shape, each.axis, data.shape[each.axis] + high)), (low, 0)
+        return data, tuple(pads)
+
+    def may_skip(self, x: Tensor) -> bool:
+        """Whether a kernel that is told where `x` ends will compute all the true results."""
+        if not skips_padding() or any(is_open(each.kernel) for each in self.slides):
+            return False
+        pairs = zip(self.slides, self.pads, strict=True)
+        reached = (each.total <= each.places(x.shape[each.axis], max(high, 0)) for each, (_, high) in pairs)
+        return all(hint(each) and holds(each) for each in reached)
 
 
 def _input(x: Tensor, slides: Sequence[_Slide], summed: int) -> tuple[Array, _Pads]:
     """That of a convolution, which also sums along the axis `summed`."""
-    x, pads = _with_static_pads(x, zero(x.dtype), slides, ample=skips_padding())
-    if _may_skip(x, slides, pads) and not is_padded(x, [summed]):
-        return filled(x, zero(x.dtype)), pads
-    return fill(x, 0, [summed, *(each.axis for each in slides)]), pads
+    layout, value = _Layout.of(x, slides, ample=skips_padding()), zero(x.dtype)
+    if layout.may_skip(x) and not is_padded(x, [summed]):
+        return layout.input(filled(x, value), value)
+    return layout.input(fill(x, value, [summed, *(each.axis for each in slides)]), value)
 
 
 def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Array:
@@ -111,8 +116,8 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Array:
     sizes, counts = [kernel.shape[axis] for axis in taps], [site.shape[axis] for axis in places]
     slides = _slides(site, axes, counts, sizes, given["rhs_dilation"], given["window_strides"], given["lhs_dilation"])
     # A spread input cannot be moved by less than its spread, so the result is.
-    delays = {at: each for at, each in enumerate(slides) if is_open(each.low) and each.spread > 1 == each.stride}
-    for at, each in delays.items():
+    late = {at: each for at, each in enumerate(slides) if is_open(each.low) and each.spread > 1 == each.stride}
+    for at, each in late.items():
         require(each.low >= 0)
         require(each.low < each.span)
         most = each.span - 1
@@ -130,7 +135,7 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Array:
                 convolve((~is_finite).astype(x.dtype), real), y, convolve(jnp.where(is_finite, data, 0), weights)
             ),
         )
-    for at, each in delays.items():
+    for at, each in late.items():
         y = shifted(y, places[at], each.span - 1 - each.low, each.room, reach=(0, 0))
     return y
 
@@ -150,18 +155,18 @@ def _own_convolution(site: Site, x: Tensor, weights: Tensor, bias: Tensor | None
 def _integer_convolution(site: Site, x: Tensor, weights: Tensor, *zero_points: Array | None) -> Array:
     require_static(weights)
     slides, value = _own_slides(site, 1), zero(x.dtype) if zero_points[0] is None else zero_points[0]
-    x, pads = _with_static_pads(x, value, slides, ample=skips_padding())
-    sizes = true_sizes(x.shape) if _may_skip(x, slides, pads) else ()
-    data = raw(x) if sizes else fill(x, value, range(1, x.ndim))
+    layout = _Layout.of(x, slides, ample=skips_padding())
+    is_plain = not layout.delays and all(high >= 0 for _, high in layout.pads)
+    sizes = true_sizes(x.shape) if is_plain and layout.may_skip(x) else ()
+    data, pads = layout.input(raw(x) if sizes else fill(x, value, range(1, x.ndim)), value)
     return site.bind(data, weights, *zero_points[:2], *sizes, window=site.operation.window.with_pads(pads))
 
 
 def _pooled(x: Tensor, value: ArrayLike, slides: Sequence[_Slide]) -> tuple[Array, _Pads]:
-    x, pads = _with_static_pads(x, value, slides)
     moving = [
-        each.axis for each in slides if is_open(each.kernel) or each.total is not x.shape[each.axis] or each.kernel != 1
+        each.axis for each in slides if not (are_same(each.total, x.shape[each.axis]) and are_same(each.kernel, 1))
     ]
-    return fill(x, value, moving), pads
+    return _Layout.of(x, slides).input(fill(x, value, moving), value)
 
 
 def _pool_input(site: Site, x: Tensor, value: ArrayLike, counts: Sequence[Dim]) -> tuple[Array, dict[str, Any]]:

@@ -113,7 +113,7 @@ float Call::number(std::string_view name) const {
   return found.empty() ? 0 : found[0];
 }
 
-int64_t Call::true_size(int64_t axis, int64_t capacity) const {
+int64_t Call::open_number(int64_t at, int64_t most, int64_t otherwise) const {
   const Array sizes = optional("sizes");
-  return sizes && axis < sizes.size() ? std::clamp<int64_t>(sizes.ints()[axis], 0, capacity) : capacity;
+  return sizes && at < sizes.size() ? std::clamp<int64_t>(sizes.ints()[at], 0, most) : otherwise;
 }

@@ -77,7 +77,9 @@ class Call {
   float number(std::string_view name) const;
 
   // The true sizes of the leading axes, from the operand "sizes". They never exceed the capacities.
-  int64_t true_size(int64_t axis, int64_t capacity) const;
+  int64_t true_size(int64_t axis, int64_t capacity) const { return open_number(axis, capacity, capacity); }
+  // Any element of that operand, between 0 and `most`.
+  int64_t open_number(int64_t at, int64_t most, int64_t otherwise) const;
 
  private:
   const void* attribute(std::string_view name, XLA_FFI_AttrType type) const;

@@ -19,6 +19,7 @@ struct Window {
   Axis y, x;
 
   // `numbers` are the kernel, strides, dilations, pads before and pads after, each for the height and then the width.
+  // The operand "sizes" may go on to say by how much the pads before are shorter in this call.
   Window(const Call& call, std::span<const int64_t> numbers, const Array& input, const Array& result,
          bool transposed = false) {
     constexpr int64_t kAny = Array::kAny, kLimit = int64_t(1) << 30;
@@ -31,10 +32,11 @@ struct Window {
     batch = call.true_size(0, input[0]), channels = input[3], outputs = result[3];
     const auto axis = [&](int at) {
       const int64_t size = call.true_size(at + 1, input[at + 1]), kernel = numbers[at], stride = numbers[2 + at];
-      const int64_t span = (kernel - 1) * numbers[4 + at] + 1, pads = numbers[6 + at] + numbers[8 + at];
+      const int64_t before = numbers[6 + at] - call.open_number(3 + at, std::max<int64_t>(numbers[6 + at], 0), 0);
+      const int64_t span = (kernel - 1) * numbers[4 + at] + 1, pads = before + numbers[8 + at];
       const int64_t places = transposed ? (size - 1) * stride + span - pads : (size + pads - span + stride) / stride;
       return Axis{input[at + 1], size,   result[at + 1],  std::clamp<int64_t>(places, 0, result[at + 1]),
-                  kernel,        stride, numbers[4 + at], numbers[6 + at]};
+                  kernel,        stride, numbers[4 + at], before};
     };
     y = axis(0), x = axis(1);
   }
