@@ -13,7 +13,7 @@ from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.overflow import spoiled
 from jaxops._core.padding import fill, harmless, match, on_device, padded, raw, require_static, reserve, with_axis
 from jaxops._core.regret import Regret
-from jaxops._core.rules import aware, batched, elementwise, reducing, same_shape
+from jaxops._core.rules import along, aware, batched, elementwise, reducing, same_shape
 from jaxops._core.settings import Settings
 from jaxops._core.shape_pass import ShapePass
 from jaxops._core.shapes import Shape
@@ -35,6 +35,7 @@ from jaxops._primitives.epilogue import activation
 
 __all__ = [  # noqa: RUF022  grouped by purpose
     # Declaring an operator: `operator` takes a padding rule, which is usually one of these kinds
+    "along",
     "aware",
     "batched",
     "elementwise",

@@ -21,7 +21,7 @@ def bucket(size: int, *, per_octave: int = 1) -> int:
 class Fit(enum.Enum):
     """Why a program is compiled, which decides its capacities."""
 
-    TIGHT = "nothing has varied yet, so it should be as fast as an exact one and serve smaller calls too"
+    TIGHT = "it should be as fast as an exact one and serve smaller calls too, as when nothing has varied yet"
     WIDE = "sizes vary, and a call is waiting, so it should serve as many later calls as it can"
     SMALLER = "many calls have wasted time in a wider one"
     EXACT = "one shape keeps coming"

@@ -5,6 +5,7 @@ however busy the machine is.
 """
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -20,7 +21,7 @@ _UNSKIPPED = 8  # how much more padding costs where no kernel of ours skips it
 _PER_CALL = 10**5  # copying into and out of padded arrays
 _MASKS = 0.05  # the share of a program's work that open sizes add, even when they are full
 HOT_CALLS, HOT_SHARE = 32, 4  # a shape is hot after this many calls that are at least one in so many of all
-SMALLER_CALLS, SMALLER_FULLNESS = 24, 0.7
+SMALLER_CALLS, SMALLER_FULLNESS, TIGHT_FULLNESS = 24, 0.7, 0.9
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,22 +35,30 @@ class Tally:
 
 @dataclasses.dataclass(slots=True)
 class Losses:
-    """The cost of padding per call, compared with exact shapes and with the smaller `bucket`."""
+    """The cost of padding per call, compared with exact shapes and with the smaller `bucket`, which `fit` gives."""
 
     exact: float
     smaller: float
     bucket: Hashable
     hot: Tally
+    fit: Fit
 
 
 class Regret:
-    """The accounts of one function, or of one stage of a model."""
+    """The accounts of one function, or of one stage of a model.
+
+    Args:
+        waits: whether a call waits for the compiler. A smaller bucket then comes only once padding has cost about as
+            much as that, and may be one of the finest.
+    """
 
     Losses: TypeAlias = Losses
 
-    def __init__(self, nodes: int, *, heavy: bool, skips_padding: bool) -> None:
+    def __init__(self, nodes: int, *, heavy: bool, skips_padding: bool, waits: bool = False) -> None:
         self._price, self._heavy = _PRICE_OF_A_NODE * (nodes + _NODES_AT_LEAST), heavy
-        self._weight = 1 if heavy and skips_padding else _UNSKIPPED
+        self._weight = 1 if (heavy and skips_padding) or waits else _UNSKIPPED
+        self._ladders = {Fit.SMALLER: SMALLER_FULLNESS} | ({Fit.TIGHT: TIGHT_FULLNESS} if waits else {})
+        self._waits = waits
         self._buckets: dict[Hashable, Tally] = defaultdict(Tally)
 
     @staticmethod
@@ -68,13 +77,17 @@ class Regret:
         return work * self._weight > 20 * self._price and self.fullness(extents) < 1 / 32
 
     def losses(self, program: object, work: int, extents: Extents, call: int) -> Losses:
-        work, smaller = work * self._weight, self.fullness(extents, self._smaller_bucket)
-        bucket = (id(program), *{(room, self._smaller_bucket(size)) for size, room in sorted(extents)})
+        work *= self._weight
         exact = work * (1 - self.fullness(extents) + _MASKS) + _PER_CALL
-        return Losses(exact, work * (1 - smaller) * (smaller <= SMALLER_FULLNESS), bucket, Tally(since=call))
+        for fit, most in self._ladders.items():
+            room_for = functools.partial(self._bucket, fit)
+            if (smaller := self.fullness(extents, room_for)) <= most:
+                bucket = (id(program), fit, *{(room, room_for(size)) for size, room in sorted(extents)})
+                return Losses(exact, work * (1 - smaller), bucket, Tally(since=call), fit)
+        return Losses(exact, 0, None, Tally(since=call), Fit.SMALLER)
 
-    def _smaller_bucket(self, size: int) -> int:
-        return max(size, 1) if size <= 1 else Fit.SMALLER.capacity(size, heavy=self._heavy)
+    def _bucket(self, fit: Fit, size: int) -> int:
+        return max(size, 1) if size <= 1 else fit.capacity(size, heavy=self._heavy)
 
     def add(self, losses: Losses, call: int) -> Fit | None:
         """Count a call. Returns the kind of program that is now worth compiling for it, if any."""
@@ -88,9 +101,10 @@ class Regret:
             return None
         tally = self._buckets[losses.bucket]
         tally.calls, tally.lost = tally.calls + 1, tally.lost + losses.smaller
-        is_due = (tally.calls >= SMALLER_CALLS and tally.lost >= self._price) or tally.lost >= 20 * self._price
+        is_frequent = tally.calls >= SMALLER_CALLS and not self._waits
+        is_due = (is_frequent and tally.lost >= self._price) or tally.lost >= 20 * self._price
         # Calls that are all alike are about to earn an exact program.
-        return Fit.SMALLER if is_due and (hot.calls < tally.calls or tally.calls < SMALLER_CALLS) else None
+        return losses.fit if is_due and (hot.calls < tally.calls or tally.calls < SMALLER_CALLS) else None
 
     def settle(self, losses: Losses, fit: Fit) -> None:
         """That program has been ordered. Whatever comes of it, it is not ordered again."""

@@ -36,14 +36,25 @@ class Capacities:
         variation, twins = outline.variation, _Twins(self._tracer, call, sizes, outline)
         moving = [at for at, size in enumerate(sizes) if size > 1]
         is_hopeless = self._failures >= _MOST_FAILURES
-        larger = itertools.islice(self._larger(call, sizes, variation, fit), 1 if is_hopeless else None)
-        twin = twins.first(larger) or outline
-        places = _places(call, variation)
+        farther, places = (
+            [each for each in _farther(sizes, variation.template.has_strides) if each != sizes],
+            _places(call, variation),
+        )
         # A size such as ceil(n / 2) is the same in two traces that lie close together, and would be taken for fixed.
         reach = 32 if variation.template.has_strides else 2
+        if (
+            not self._varied
+            and variation.template.has_strides
+            and min(sizes, default=0) >= reach
+            and twins.first(farther[:2])
+        ):
+            twin = outline  # a third trace for a little room would not pay
+        else:
+            larger = self._larger(call, sizes, variation, fit)
+            twin = twins.first(itertools.islice(larger, 1 if is_hopeless else None)) or outline
         spreads = (variation.largest - variation.smallest)[places]
         if not is_hopeless and any(spreads[at] < min(reach, sizes[at] // 4 + 1) for at in moving):
-            twins.first(each for each in _farther(sizes) if each != sizes)
+            twins.first(farther)
         if moving and not variation.is_open[places].any():
             self._failures += 1
             raise CannotPad(twins.reason)
@@ -92,10 +103,11 @@ def _places(call: Invocation, variation: Variation) -> list[int]:
     return [template.shapes[template.block.inputs[at]][axis] for at, axis in call.places]
 
 
-def _farther(sizes: Sizes) -> Iterator[Sizes]:
+def _farther(sizes: Sizes, has_strides: bool) -> Iterator[Sizes]:
     """Sizes that are well away from these, and that a function is likely to treat alike."""
     step = min((size for size in sizes if size > 1), default=0) // 16 * 8
-    for change in (lambda size: size - step, lambda size: size * 2, lambda size: size - 1):
+    changes = [lambda size: size - step - 1] * has_strides  # it shows which pads follow the parity
+    for change in (*changes, lambda size: size - step, lambda size: size * 2, lambda size: size - 1):
         yield tuple(change(size) if size > 1 else size for size in sizes)
 
 

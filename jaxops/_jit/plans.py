@@ -1,12 +1,10 @@
 """The padded program for one bucket."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
@@ -19,7 +17,7 @@ from jaxops._core.size import Dim, Size
 from jaxops._core.size_trace import SizeTrace
 from jaxops._jit.compiling import Runner, named, runner_for
 from jaxops._jit.padding.interpreter import Interpreter
-from jaxops._jit.variation import Outline
+from jaxops._jit.variation import Outline, are_equal
 
 
 def resized_type(aval: Any, shape: Sequence[Any]) -> jax.ShapeDtypeStruct:
@@ -40,7 +38,7 @@ class Plan:
         padded_arguments: the shapes at which it takes those that have padding, by their positions.
         padded_results: for each result that has padding, the places of its dimensions among the numbers.
         open_results: those of their axes that have it.
-        work: how many elements its padded arrays have.
+        work: about how long a call takes, in elements.
     """
 
     def __init__(
@@ -57,17 +55,15 @@ class Plan:
     ) -> None:
         self.variation = variation = outline.variation
         template, self._name, self._capacities = variation.template, name, capacities
-        self._is_open, self._changing = variation.is_open.copy(), frozenset(variation.changing)
+        self._is_open = variation.is_open.copy()
         places = np.flatnonzero(self._is_open)
         _, firsts, labels = np.unique(variation.groups[places], return_index=True, return_inverse=True)
         self._roots, self._leaders = places[firsts], np.arange(len(capacities))
         self._leaders[places] = self._roots[labels]
         self._bounded = np.setdiff1d(self._roots, template.offsets)
-        self._scalars: dict[np.dtype, list[int]] = defaultdict(list)  # each type's travel as one vector
-        self._arrays: list[int] = []
-        for at in sorted(self._changing):
-            is_scalar = not template.shapes[at] and isinstance(template.types[at].dtype, np.dtype)
-            (self._scalars[template.types[at].dtype] if is_scalar else self._arrays).append(at)
+        firsts_by_label = {label: at for at, label in sorted(variation.changing.items(), reverse=True)}
+        self._sources = {at: firsts_by_label[label] for at, label in variation.changing.items()}
+        self._constants = sorted(firsts_by_label.values())
         inputs, outputs = (
             {at: template.shapes[x] for at, x in enumerate(each) if self._is_open[template.shapes[x]].any()}
             for each in (template.block.inputs, template.block.outputs)
@@ -86,7 +82,7 @@ class Plan:
             trace.keeps_small_sizes, trace.skips_padding = True, skips_padding
             with trace.active(for_lowering=True):
                 results = self._interpreted(trace, outline, flat[: len(arguments)], flat[len(arguments) :], is_batched)
-                return [fill(x, 0) if shows_padding and skips_padding and _is_numeric(x) else raw(x) for x in results]
+                return [fill(x, 0) if shows_padding and _is_numeric(x) else raw(x) for x in results]
 
         types = [
             resized_type(jax.typeof(raw(x)), self.padded_arguments[at]) if at in inputs else x
@@ -103,15 +99,14 @@ class Plan:
         self, trace: SizeTrace, outline: Outline, inputs: Sequence[Array], operands: Sequence[Array], is_batched: bool
     ) -> list[Any]:
         bounded, roots = set(self._bounded.tolist()), dict[int, Size]()
-        for at, scalar in zip(self._roots.tolist(), _elements(operands[0]), strict=True):
+        for at, scalar in zip(self._roots.tolist(), operands, strict=False):
             roots[at] = trace.root(
                 scalar, int(outline.numbers[at]), int(self._capacities[at]) if at in bounded else None
             )
         pairs = zip(self._leaders.tolist(), outline.numbers.tolist(), strict=True)
         sizes: list[Dim] = [roots.get(leader, number) for leader, number in pairs]
-        constants = dict(zip(self._arrays, operands[1 + len(self._scalars) :], strict=True))
-        for places, vector in zip(self._scalars.values(), operands[1:], strict=False):
-            constants.update(zip(places, _elements(vector), strict=True))
+        given = dict(zip(self._constants, operands[len(roots) :], strict=True))
+        constants = {at: given[source] for at, source in self._sources.items()}
         interpreter = Interpreter(self.variation.template, sizes, constants, is_batched=is_batched)
         results = interpreter(*inputs)
         self.work, self._shape_pass = interpreter.work, ShapePass.recorded(trace.tape, list(roots.values()), [])
@@ -122,7 +117,10 @@ class Plan:
         numbers = outline.numbers
         serves = (
             outline.variation is self.variation
-            and self._changing.issuperset(outline.constants)
+            and outline.constants.keys() <= self._sources.keys()
+            and all(
+                at == to or are_equal(outline.constant(at), outline.constant(to)) for at, to in self._sources.items()
+            )
             and np.array_equal(numbers, np.where(self._is_open, numbers[self._leaders], self.variation.first))
             and (numbers[self._bounded] <= self._capacities[self._bounded]).all()
             and self._shape_pass(numbers[self._roots].tolist()) is not None
@@ -130,15 +128,11 @@ class Plan:
         return self._operands(outline) if serves else None
 
     def _operands(self, outline: Outline) -> list[Plain]:
-        def value(at: int) -> Plain:
-            return outline.constants[at] if at in outline.constants else self.variation.constant(at)
-
         shapes = self.variation.template.shapes
-        return [
-            outline.numbers[self._roots].astype(np.int32),
-            *(np.array(list(map(value, places)), dtype) for dtype, places in self._scalars.items()),
-            *(resized(value(at), tuple(self._capacities[shapes[at]].tolist())) for at in self._arrays),
-        ]
+        constants = (
+            resized(outline.constant(at), tuple(self._capacities[shapes[at]].tolist())) for at in self._constants
+        )
+        return [*map(np.array, outline.numbers[self._roots].astype(np.int32)), *constants]
 
     def extents(self, outline: Outline) -> list[tuple[int, int]]:
         """The true size and the capacity of each axis of the arguments that has padding."""
@@ -158,10 +152,6 @@ class Plan:
             axes = tuple(0 if at in batched else None for at in range(len(arguments)))
             traced = jax.jit(named(jax.vmap(jaxpr_as_fun(traced.jaxpr), axes), self._name)).trace(*arguments)
         return runner_for(traced, arguments, has_operators=self.variation.template.has_operators)
-
-
-def _elements(vector: Array) -> Sequence[Array]:
-    return jnp.unstack(vector) if len(vector) else ()
 
 
 def _is_numeric(x: Array | Padded) -> bool:

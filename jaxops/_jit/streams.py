@@ -114,6 +114,10 @@ class Stream:
             route = self._cheapest(sizes, outline)
             assert route is not None
         self._remember(sum(each.nbytes for each in route.operands))
+        if not self._is_batched:  # a large array on the device would count as a weight
+            route.operands = replaced(
+                route.operands, jax.device_put({at: x for at, x in enumerate(route.operands) if not x.ndim})
+            )
         self._routes[sizes] = route
         return route
 
@@ -136,7 +140,7 @@ class Stream:
         template = outline.variation.template
         program: Plan | Exact | None = None
         if self._regret is None:
-            self._regret = Regret(len(template.instructions), heavy=template.is_heavy, skips_padding=False)
+            self._regret = Regret(len(template.instructions), heavy=template.is_heavy, skips_padding=False, waits=True)
             traced = call.any_trace(sizes)
             self._signature, self._arguments = (traced.fun_name, donated(traced)), len(call.leaves)
         if fit is Fit.EXACT:

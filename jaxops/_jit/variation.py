@@ -20,6 +20,9 @@ class Outline(NamedTuple):
     numbers: np.ndarray
     constants: Mapping[int, Plain]
 
+    def constant(self, at: int) -> Plain:
+        return self.constants[at] if at in self.constants else self.variation.constant(at)
+
 
 class Variation:
     """It learns from each trace that has the structure of `template`.
@@ -29,7 +32,7 @@ class Variation:
         groups: a label for each number. Those with one label have been equal in every trace.
         is_open: for each number, whether it has changed.
         is_irregular: for each number, whether it has been seen not to grow with the sizes.
-        changing: the constants that have changed.
+        changing: the constants that have changed, each with a label. Scalars with one label have always been equal.
         smallest, largest: the least and the most that each number has been.
         refusals: why it could not be padded, for each time that was tried.
     """
@@ -44,7 +47,7 @@ class Variation:
         self.smallest = self.largest = self.first
         self.is_open, self.is_irregular = np.zeros((2, len(self.first)), bool)
         self.is_open[list(self._symbolic)] = True
-        self.changing: set[int] = set()
+        self.changing: dict[int, int] = {}
         self.refusals: list[str] = []
         for at, value in template.constants.items():  # the user may write to a NumPy array before the next trace
             if not isinstance(value, (jax.Array, jax.Ref, Constant)):
@@ -58,12 +61,15 @@ class Variation:
         """That of another trace, from which it learns."""
         own, changed = self.template.constants, {}
         for at, value in template.constants.items():
-            if value is not own[at] and not _are_equal(
-                array := _as_array(value, template.types[at]), self.constant(at)
-            ):
+            if value is not own[at] and not are_equal(array := _as_array(value, template.types[at]), self.constant(at)):
                 changed[at] = array.copy() if isinstance(array, np.ndarray) else array
         numbers = np.array(template.numbers, np.int64)
-        self.changing.update(changed)
+        labels: dict[object, int] = {}
+        for at in sorted({*self.changing, *changed}):
+            first, now = self.constant(at), changed.get(at, self.constant(at))
+            is_scalar = isinstance(now, np.ndarray) and not now.ndim
+            key = (self.changing.get(at), now.dtype, first.tobytes(), now.tobytes()) if is_scalar else at
+            self.changing[at] = labels.setdefault(key, len(labels))
         self.is_open |= numbers != self.first
         # One pad that follows the parity of a size means that all the others soon will.
         self.is_open[self.template.parities] |= self.is_open[self.template.parities].any()
@@ -88,7 +94,7 @@ def _as_array(value: Any, aval: Any) -> Plain:
     return np.asarray(value.read() if isinstance(value, Constant) else value, aval.dtype)
 
 
-def _are_equal(a: Plain, b: Plain) -> bool:
+def are_equal(a: Plain, b: Plain) -> bool:
     """Bit for bit."""
     if a is b or a.shape != b.shape:
         return a is b

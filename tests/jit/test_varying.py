@@ -176,12 +176,15 @@ def test_a_batch_may_be_split_over_devices(kind):
 
 
 def test_calls_that_waste_time_earn_better_programs(monkeypatch):
-    monkeypatch.setattr("jaxops._core.regret._PRICE_OF_A_NODE", 10**3)
+    monkeypatch.setattr("jaxops._core.regret._PRICE_OF_A_NODE", 100)
     ours = jaxops.jit(centred, in_axes=0)
     for n in (2000, *[100, 101, 102, 103, 104] * 6, *[77] * 40):
         assert_alike(ours(*rows(n)), centred(*rows(n)))
     found = [each.split(",")[0] for each in programs(ours)]
     assert found[:2] == ["padded to [2048", "padded to [128"] and found[-1] == "exact for 77"
+    for n in [*range(1026, 1060)] * 3:
+        ours(*rows(n))
+    assert programs(ours)[-1].startswith("padded to [1152")
 
 
 def test_programs_are_bounded_in_number_and_then_freed(monkeypatch):

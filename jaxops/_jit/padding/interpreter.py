@@ -22,6 +22,8 @@ from jaxops._lower.reading import bind
 from jaxops._primitives.constant import Constant
 
 _WORTH_SKIPPING = 2**12  # elements
+_PRODUCTS = ("conv_general_dilated", "dot_general", "jaxops_convolution", "jaxops_product")
+_PRODUCTS_PER_ELEMENT = 5  # multiplications that take as long as an element of a fused loop
 
 
 class CannotPad(Exception):
@@ -36,7 +38,7 @@ class Interpreter:
         constants: arrays at their capacities, in place of some that the template holds.
 
     Attributes:
-        work: how many elements its padded results have.
+        work: how many elements its padded results have, with more for those of products.
     """
 
     def __init__(
@@ -117,6 +119,9 @@ class Interpreter:
             cause = "cannot take padding there" if isinstance(error, NeedsExact) else f"cannot be padded: {error}"
             raise CannotPad(f"{instruction} {cause}") from error
         results = results if isinstance(results, (list, tuple)) else [results]
+        if primitive.name in _PRODUCTS and all(isinstance(raw(x).size, int) for x in operands[:2]):
+            sizes = [raw(x).size for x in (*operands[:2], results[0])]
+            self.work += math.isqrt(math.prod(sizes)) // _PRODUCTS_PER_ELEMENT * self._trips
         return [self._marked(*each) for each in zip(results, shapes, strict=True)]
 
     def _marked(self, data: Array, shape: Sequence[Dim]) -> Array:
