@@ -3,11 +3,11 @@
 These names follow the library's insides, so unlike those of `jaxops` they may change between releases.
 """
 
+from jaxops._core import control
 from jaxops._core.arithmetic import exact_divide, rounded
 from jaxops._core.axes import normalize_axis
 from jaxops._core.buckets import Fit
 from jaxops._core.choices import check_choice
-from jaxops._core.control import cond, scan, vary_together, while_loop
 from jaxops._core.jit import operator
 from jaxops._core.meshes import call_auto_sharded
 from jaxops._core.overflow import spoiled
@@ -20,6 +20,7 @@ from jaxops._core.shapes import Shape
 from jaxops._core.size import Dim, NeedsExact, Size, apply, equal, resolved
 from jaxops._core.size_trace import SizeTrace
 from jaxops._core.slices import window
+from jaxops._core.windows import Window
 from jaxops._kernels.cpu.processor import cpu
 from jaxops._lower.deferred import lowered
 from jaxops._lower.program import Program
@@ -61,6 +62,7 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "NeedsExact",
     "Shape",
     "Size",
+    "Window",
     "apply",
     "equal",
     "resolved",
@@ -70,12 +72,9 @@ __all__ = [  # noqa: RUF022  grouped by purpose
     "exact_divide",
     "rounded",
     "widened",
-    # Control flow and calls that work on any mesh
+    # Calls, loops and branches that work on any mesh
     "call_auto_sharded",
-    "cond",
-    "scan",
-    "vary_together",
-    "while_loop",
+    "control",
     # For a front end: choosing capacities, tracing a program with open sizes, and replaying its shape pass
     "Fit",
     "Regret",

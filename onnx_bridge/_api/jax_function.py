@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxops import Padded
-from jaxops.extend import Size, call_auto_sharded, lowered, on_device, padded, raw, resolved, spoiled, vary_together
+from jaxops.extend import Size, call_auto_sharded, control, lowered, on_device, padded, raw, resolved, spoiled
 from onnx_bridge._api import float_type
 from onnx_bridge._api.feeds import check_names, checked_value
 from onnx_bridge._api.steering import steering_values
@@ -85,8 +85,8 @@ class PureGraph:
 
     def _forward(self, arguments: tuple[dict[str, Value], Array | None]) -> dict[str, Value]:
         (given, key), graph, dtype = arguments, self.graph, self.dtype
-        if any(node.subgraphs for node in graph.nodes):  # each device may take another branch; see `extend.cond`
-            given = vary_together(given, like=given)
+        if any(node.subgraphs for node in graph.nodes):  # each device may take another branch; see `control.cond`
+            given = control.vary_together(given, like=given)
         state = Trace(
             Weights(),
             key,

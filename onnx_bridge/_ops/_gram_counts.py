@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.extend import fill, padded, scan
+from jaxops.extend import control, fill, padded
 from onnx_bridge._graph.inputs import Tensor
 
 
@@ -36,7 +36,7 @@ def count_grams(
             return (jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)), None
 
         end = starts[nodes + 1]
-        (found, _), _ = scan(halve, (starts[nodes], end), jnp.arange(halvings))
+        (found, _), _ = control.scan(halve, (starts[nodes], end), jnp.arange(halvings))
         return jnp.where((found < end) & (last_words[found] == wanted), found, unknown)
 
     reached = [words]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops.extend import rounded, while_loop, widened
+from jaxops.extend import control, rounded, widened
 from onnx_bridge._graph.types import Plain, is_float
 from onnx_bridge._tracing import trace
 
@@ -69,5 +69,5 @@ def _integer_power(base: Array, exponent: Array) -> Array:
         return jnp.where(left & 1, result * square, result), square * square, left >> 1
 
     start = jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent)
-    result = while_loop(lambda state: jnp.any(state[2] > 0), step, start)[0]
+    result = control.while_loop(lambda state: jnp.any(state[2] > 0), step, start)[0]
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, result)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxops import concatenate, expand_dims
-from jaxops.extend import Dim, Size, apply, cond, equal, on_device, padded, raw, reserve, scan, while_loop
+from jaxops.extend import Dim, Size, apply, control, equal, on_device, padded, raw, reserve
 from onnx_bridge._graph import limits
 from onnx_bridge._graph.errors import BridgeError, InputError
 from onnx_bridge._graph.inputs import Value
@@ -134,7 +134,7 @@ def if_(condition: Value, *, then_branch: Graph, else_branch: Graph, values: Val
         return run
 
     def attempt() -> tuple[Value, ...]:
-        arrays, state.fault = cond(predicate, branch(then_branch), branch(else_branch), state.fault_so_far())
+        arrays, state.fault = control.cond(predicate, branch(then_branch), branch(else_branch), state.fault_so_far())
         return tuple(forms[0].restore(arrays))
 
     predicate = _scalar(condition)
@@ -169,7 +169,7 @@ class _Iteration:
     def until(self, start: Array, stop: Value, going: Value) -> tuple[Value, ...]:
         """Iterate while the condition holds. Returns the next iteration's number, the condition and the values."""
         state = trace.current()
-        number, (going, arrays, state.fault) = while_loop(
+        number, (going, arrays, state.fault) = control.while_loop(
             lambda each: (each[0] < stop) & each[1][0] & (each[1][2][0] == 0),
             lambda each: (each[0] + 1, self(each[1], each[0])[0]),
             (start, self.start(going)),
@@ -182,17 +182,17 @@ class _Iteration:
         """Run `capacity` iterations, skipping those after the loop has ended. Reverse mode works through this."""
         state = trace.current()
         if not self._obeys and not isinstance(trips, (Size, Array)):
-            (_, arrays, state.fault), rows = scan(self, self.start(going), jnp.arange(capacity))
+            (_, arrays, state.fault), rows = control.scan(self, self.start(going), jnp.arange(capacity))
             return (*self.carried.restore(arrays), *self._stacked(rows, trips))
         bound = trips if isinstance(trips, Array) else on_device(trips, int)
 
         def step(each: tuple[Array, _State], number: Array) -> tuple[tuple[Array, _State], list[Array]]:
             blank = [jnp.zeros(row.shape, row.dtype) for row in jax.eval_shape(self, each[1], number)[1]]
             active = each[1][0] & (number < bound)
-            loop_state, rows = cond(active, self, lambda unchanged, _: (unchanged, blank), each[1], number)
+            loop_state, rows = control.cond(active, self, lambda unchanged, _: (unchanged, blank), each[1], number)
             return (each[0] + active, loop_state), rows
 
-        (done, (going, arrays, state.fault)), rows = scan(
+        (done, (going, arrays, state.fault)), rows = control.scan(
             step, (jnp.zeros((), int), self.start(going)), jnp.arange(capacity)
         )
         if self._obeys or isinstance(trips, Array):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jaxops
-from jaxops.extend import Dim
+from jaxops.extend import Dim, Window
 from onnx_bridge._graph.inputs import Sizes, Tensor
 from onnx_bridge._graph.registry import op
 from onnx_bridge._ops._indices import check_range
@@ -105,18 +105,9 @@ def max_unpool(
         raise ValueError(f"a kernel of {kernel_shape} does not suit values {x.shape} and indices {indices.shape}")
     shape: Sequence[Dim] | None = listed(output_shape)
     if shape is None:
-        shape = [*x.shape[:2], *_unpooled_sizes(x.shape[2:], kernel_shape, strides, pads)]
+        shape = [*x.shape[:2], *Window.checked(kernel_shape, strides or 1, 1, pads or 0).transposed_sizes(x.shape[2:])]
     elif len(shape) != x.ndim:
         raise ValueError(f"output_shape must have {x.ndim} elements, got {shape}")
     y = jaxops.max_unpool(x, indices, shape)
     check_range(indices, math.prod(y.shape), "index {value} is outside the result, which has {limit} elements")
     return y
-
-
-def _unpooled_sizes(sizes: Sequence[Dim], kernel: Sequence[int], strides: Ints, pads: Ints) -> list[Dim]:
-    """The least that pooling takes to `sizes`."""
-    rank = len(kernel)
-    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
-    if (len(strides), len(pads)) != (rank, 2 * rank) or min(*kernel, *strides) < 1 or min(pads) < 0:
-        raise ValueError(f"the strides {strides} and pads {pads} do not suit a kernel of {kernel}")
-    return [(size - 1) * strides[at] + (kernel[at] - sum(pads[at::rank])) for at, size in enumerate(sizes)]
