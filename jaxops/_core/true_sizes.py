@@ -61,6 +61,16 @@ class Cleared(Operation):
         return cleared(x, sizes, self.value)
 
 
+@dataclasses.dataclass(frozen=True)
+class Count(Operation):
+    """Its operand, with the promise that it divides a sum, and is the number of real elements in that."""
+
+    has_kernel = False
+
+    def define(self, x: Array) -> Array:
+        return x
+
+
 def cleared(x: Array, sizes: TrueSizes | Array | None, value: ArrayLike = 0) -> Array:
     """`x` with `value` beyond the true `sizes` of its leading axes."""
     for axis, size in enumerate(() if sizes is None else sizes):

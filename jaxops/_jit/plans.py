@@ -16,6 +16,7 @@ from jaxops._core.shape_pass import ShapePass
 from jaxops._core.size import Dim, Size
 from jaxops._core.size_trace import SizeTrace
 from jaxops._jit.compiling import Runner, named, runner_for
+from jaxops._jit.padding.counts import Counts
 from jaxops._jit.padding.interpreter import Interpreter
 from jaxops._jit.variation import Outline, are_equal
 
@@ -76,6 +77,7 @@ class Plan:
         self._inputs = [at for shape in inputs.values() for at in shape if self._is_open[at]]
         self.work = 0
         self._shape_pass: ShapePass
+        self._counts: list[int]  # the constants that must equal its results
 
         def run(*flat: Array) -> list[Array]:
             trace = SizeTrace()
@@ -107,9 +109,12 @@ class Plan:
         sizes: list[Dim] = [roots.get(leader, number) for leader, number in pairs]
         given = dict(zip(self._constants, operands[len(roots) :], strict=True))
         constants = {at: given[source] for at, source in self._sources.items()}
-        interpreter = Interpreter(self.variation.template, sizes, constants, is_batched=is_batched)
+        counts = Counts({at: x for at in constants if not (x := outline.constant(at)).ndim})
+        finds = counts if trace.skips_padding else None
+        interpreter = Interpreter(self.variation.template, sizes, constants, counts=finds, is_batched=is_batched)
         results = interpreter(*inputs)
-        self.work, self._shape_pass = interpreter.work, ShapePass.recorded(trace.tape, list(roots.values()), [])
+        self.work, self._counts = interpreter.work, [at for at, _ in counts.assumed]
+        self._shape_pass = ShapePass.recorded(trace.tape, list(roots.values()), [size for _, size in counts.assumed])
         return results
 
     def operands(self, outline: Outline) -> list[Plain] | None:
@@ -123,7 +128,7 @@ class Plan:
             )
             and np.array_equal(numbers, np.where(self._is_open, numbers[self._leaders], self.variation.first))
             and (numbers[self._bounded] <= self._capacities[self._bounded]).all()
-            and self._shape_pass(numbers[self._roots].tolist()) is not None
+            and self._shape_pass(numbers[self._roots].tolist()) == [outline.constant(at).item() for at in self._counts]
         )
         return self._operands(outline) if serves else None
 

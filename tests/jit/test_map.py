@@ -88,7 +88,13 @@ def test_a_mistake_in_the_function_is_raised_as_it_is():
 
 
 def test_no_elements():
-    for function in (jnp.sort, lambda a: a.sum(0), lambda a: (a @ X[:3]).ravel(), lambda a: jax.nn.softmax(a, 0)[::-1]):
+    for function in (
+        jnp.sort,
+        lambda a: jnp.concatenate([a[1:], X]),
+        lambda a: a.sum(0),
+        lambda a: (a @ X[:3]).ravel(),
+        lambda a: jax.nn.softmax(a, 0)[::-1],
+    ):
         assert_same(under_jit(function, X[:0]), function(X[:0]))
     assert np.isnan(under_jit(lambda a: a[0], X[:0])).all()  # an error for the exact array
 

@@ -266,3 +266,28 @@ def test_padding_keeps_no_kernel_from_its_work(rng):
     ours = check_sizes(block, lambda n: (floats(rng, 2, n, 32),), (131, 90, 77), 1, tolerance=1e-4)
     (exact := jaxops.jit(block))(floats(rng, 2, 136, 32))
     assert kernels(ours) == kernels(exact) and "attention (native)" in kernels(ours)
+
+
+@needs_kernels
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_normalisation_over_a_padded_axis_is_one_kernel(rng, symbolic):
+    w = floats(rng, 32, 32)
+
+    def function(x):
+        groups = (x @ w).reshape(*x.shape[:2], 4, 8)
+        return jax.nn.standardize(groups, (1, 3)).reshape(x.shape)
+
+    ours = check_sizes(function, lambda n: (floats(rng, 2, n, 32) + 1,), (90, 41, 2), 1, symbolic=symbolic)
+    assert "normalize_groups (native)" in ours.explain()
+
+
+@needs_kernels
+def test_a_divisor_that_is_the_count_only_for_some_sizes(rng):
+    w = floats(rng, 32, 32)
+
+    def function(x):
+        x = x @ w
+        mean, square = (each.sum(1, keepdims=True) / max(x.shape[1], 50) for each in (x, x * x))
+        return (x - mean) * lax.rsqrt(square - mean**2 + 0.1)
+
+    check_sizes(function, lambda n: (floats(rng, 2, n, 32) + 1,), (90, 60, 20), 1, most=2)

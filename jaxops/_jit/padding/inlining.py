@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxops._core.operation import Call
 from jaxops._core.sliding import Delayed
-from jaxops._core.true_sizes import Cleared, Unread
+from jaxops._core.true_sizes import Cleared, Count, Unread
 from jaxops._kernels.cpu.call import KernelCall
 from jaxops._lower.reading import bind, called_by, needs_barrier
 from jaxops._primitives.attention import Attention
@@ -22,7 +22,7 @@ from jaxops._primitives.statistics import Normalize, Sum, ValueRange
 
 # These take true sizes from this operand on. A call that has some already is padded by its definition.
 _FIRST_SIZE = {Attention: 8, Convolution: 3, IntegerConvolution: 4, Normalize: 3, Sum: 1, ValueRange: 1}
-BY_DEFINITION = (Cleared, CloseUp, Delayed, KernelCall, Unread, WeightGradient)
+BY_DEFINITION = (Cleared, Count, CloseUp, Delayed, KernelCall, Unread, WeightGradient)
 
 
 @dataclasses.dataclass(eq=False, slots=True)

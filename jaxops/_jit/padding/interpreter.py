@@ -15,6 +15,7 @@ from jaxops._core.padding import raw, refit
 from jaxops._core.size import Dim, NeedsExact, Size, resolved
 from jaxops._core.size_trace import active_trace, skips_padding
 from jaxops._core.true_sizes import with_unread_padding
+from jaxops._jit.padding.counts import Counts
 from jaxops._jit.padding.rules import RULES
 from jaxops._jit.padding.site import Site, capacity, is_open
 from jaxops._jit.padding.template import Block, Instruction, Template
@@ -36,15 +37,22 @@ class Interpreter:
     Args:
         sizes: an int or a root for each of the template's numbers. The ceiling of a dimension's root is its capacity.
         constants: arrays at their capacities, in place of some that the template holds.
+        counts: what finds the divisors of means.
 
     Attributes:
         work: how many elements its padded results have, with more for those of products.
     """
 
     def __init__(
-        self, template: Template, sizes: Sequence[Dim], constants: Mapping[int, Array], *, is_batched: bool = False
+        self,
+        template: Template,
+        sizes: Sequence[Dim],
+        constants: Mapping[int, Array],
+        *,
+        counts: Counts | None = None,
+        is_batched: bool = False,
     ) -> None:
-        self.work = 0
+        self.work, self._counts = 0, counts
         self._template, self._sizes, self._is_batched = template, sizes, is_batched
         self._open, self._trips = {at for at, size in enumerate(sizes) if isinstance(size, Size)}, 1
         self._arrays: dict[int, Any] = dict(constants)
@@ -101,6 +109,7 @@ class Interpreter:
         equation, primitive = instruction.equation, instruction.equation.primitive
         operands, shapes = list(map(self._tensor, instruction.inputs)), list(map(self._shape, instruction.outputs))
         numbers = [resolved(self._sizes[at]) for at in instruction.numbers]
+        operands = operands if self._counts is None else self._counts.marked(instruction, operands, numbers)
         places = [at for each in (*instruction.inputs, *instruction.outputs) for at in self._template.shapes[each]]
         if not instruction.bodies and self._open.isdisjoint((*places, *instruction.numbers)):
             results = bind(primitive, *operands, **equation.params)
@@ -115,7 +124,7 @@ class Interpreter:
             operands = instruction.fixed["call"].operands(operands)
         try:
             results = RULES[primitive.name](site, *operands)
-        except (NeedsExact, NotImplementedError, TypeError, ValueError) as error:
+        except Exception as error:  # the exact program will still do, and `explain` shows this
             cause = "cannot take padding there" if isinstance(error, NeedsExact) else f"cannot be padded: {error}"
             raise CannotPad(f"{instruction} {cause}") from error
         results = results if isinstance(results, (list, tuple)) else [results]

@@ -16,6 +16,9 @@ from jaxops._lower.graph import Node, Value, uncleared
 
 _DEEPEST, _MOST_TERMS = 24, 12
 _LARGEST_SHIFT = 1e3  # a larger one may be there for the sake of its rounding
+_OPEN_COUNT = (
+    100 * math.pi
+)  # it stands for one that is known only at run time, and is no number that a program divides by
 _FUNCTIONS = ("abs", "erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "tanh", "select_n", "gt", "ge", "ne")
 
 
@@ -123,7 +126,7 @@ def power(base: Formula, exponent: float) -> Formula:
     return function("power", base, exponent)
 
 
-def total(summed: Formula, count: int) -> Formula:
+def total(summed: Formula, count: float) -> Formula:
     """The sum over the reduced axes, which hold `count` elements."""
     result = _formula(0)
     for atoms, coefficient in summed.terms.items():
@@ -155,8 +158,8 @@ class Reading:
         self._known: dict[tuple[Value, _Axes], Formula] = {}
 
     @property
-    def count(self) -> int:
-        return math.prod(self._frame[axis] for axis in self.reduced or ())
+    def count(self) -> float:
+        return _OPEN_COUNT if self.sizes else math.prod(self._frame[axis] for axis in self.reduced or ())
 
     def formula(self, value: Value, shape: Sequence[int] | None = None) -> Formula:
         """That of `value`, as it broadcasts to `shape`, which is by default its own and must have all the elements."""
@@ -197,6 +200,8 @@ class Reading:
             return self._read(inputs[0], _narrowed(own, inputs[0]), depth)
         if kind in ("reduce_sum", "reduce_max") or (kind == "jaxops_sum" and len(node.inputs) == 1):
             return self._of_reduction(node, axes, depth)
+        if kind == "jaxops_count":
+            return _formula(_OPEN_COUNT)
         if kind == "select_n" and inputs[0].number is not None:
             return self._read(inputs[1 + int(inputs[0].number)], axes, depth)
         if kind == "jaxops_activation":

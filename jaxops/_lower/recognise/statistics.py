@@ -51,10 +51,12 @@ def normalization(node: Node, readers: Readers) -> bool:
             spread = total(expected * expected, count) * (1 / count) + variance.constant
             nodes = {*reading.nodes, *(each for each in readers[deviation] if each is not None and scale), last}
             is_same = first.key == expected.key and second.key == power(spread, -0.5).key and variance.constant >= 0
-            if is_same and reading.reduced and not reading.sizes and is_private(readers, nodes, last):
+            if is_same and reading.reduced and is_private(readers, nodes, last):
                 builder = Builder(last.origin)
                 operation = Normalize(reading.reduced, variance.constant, is_centred)
-                y = builder.reshape(builder.apply(operation, builder.reshape(x, frame), None, None), last.output.shape)
+                y = builder.reshape(
+                    builder.apply(operation, builder.reshape(x, frame), None, None, *reading.sizes), last.output.shape
+                )
                 y = note_sizes(y, last.sizes)
                 replace(last.output, y if scale is None else builder.arithmetic("mul", y, scale))
                 return True

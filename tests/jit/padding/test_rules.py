@@ -210,6 +210,7 @@ CONCRETE = {
         jax.random.choice(KEY, at, (4,)),
         jax.random.gamma(KEY, x * x + 1),
     ),
+    "counts": lambda x, at: jax.random.poisson(KEY, 9 * x * x),
     "sets": lambda x, at: (
         jnp.unique(at, size=len(at)),
         jnp.nonzero(at > 0, size=len(x)),

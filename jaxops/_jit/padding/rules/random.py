@@ -13,12 +13,12 @@ from jaxops._jit.padding.site import Rule, Site, is_open
 
 
 def _require_default(site: Site, keys: Tensor) -> None:
-    is_default = str(keys.dtype) == "key<fry>" and site.params.get("num_streams", 1) == 1
+    is_default = str(keys.dtype) == "key<fry>" and site.params.get("order") is None
     if not (is_default and jax.config.jax_threefry_partitionable):  # type: ignore[attr-defined]
         raise NotImplementedError("this generator's numbers depend on how many are drawn")
 
 
-def _draw(site: Site, keys: Tensor) -> Array:
+def _draw(site: Site, keys: Tensor) -> Array | list[Array]:
     _require_default(site, keys)
     shape, capacities = site.shape[keys.ndim :], site.capacities[keys.ndim :]
     last = max((axis for axis, size in enumerate(shape) if is_open(size)), default=0)
@@ -29,15 +29,17 @@ def _draw(site: Site, keys: Tensor) -> Array:
     starts = sum(
         positions(capacities[axis], axis, last) * on_device(math.prod(shape[axis + 1 :])) for axis in range(last)
     )
-    rows = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, row, keys.ndim), out_axes=keys.ndim)
-    return rows(jnp.ravel(starts).astype("I")).reshape(site.capacities)
+    rows = jax.vmap(lambda x, start: lax.dynamic_slice_in_dim(x, start, row, keys.ndim), (None, 0), keys.ndim)
+    return jax.tree.map(lambda x: rows(x, jnp.ravel(starts).astype("I")).reshape(site.capacities), flat)
 
 
-def _gamma(site: Site, keys: Tensor, concentrations: Tensor) -> Array:
+def _by_rejection(site: Site, keys: Tensor, parameters: Tensor) -> Array:
     """Each element loops until it accepts a draw, which it need never do for garbage."""
     _require_default(site, keys)
-    flat = reshape_padded(concentrations, (*site.shape[: keys.ndim], math.prod(site.shape[keys.ndim :])))
+    flat = reshape_padded(parameters, (*site.shape[: keys.ndim], math.prod(site.shape[keys.ndim :])))
     return raw(reshape_padded(padded(site.bind(keys, fill(flat, 1)), flat.shape), site.shape))
 
 
-RULES: dict[str, Rule] = {"random_bits": _draw, "random_gamma": _gamma, "random_split": _draw}
+RULES: dict[str, Rule] = {"random_bits": _draw, "random_gamma": _by_rejection, "random_split": _draw}
+if jax.__version_info__ >= (0, 12):  # before, an element could draw again for as long as any other did
+    RULES["random_poisson"] = _by_rejection
