@@ -67,7 +67,9 @@ def corners(parts: Iterable[tuple[Array, tuple[int | slice, ...]]]) -> list[Arra
         cuts = [axis for axis, part in enumerate(key) if part != slice(x.shape[axis])]
         if isinstance(x, Array) and not cuts:
             results.append(x)
-        elif isinstance(x, (np.ndarray, jax.core.Tracer)) or is_split(x, cuts):
+        elif isinstance(x, np.ndarray):  # its owner may write to it
+            results.append(x[(*key, ...)].copy())
+        elif isinstance(x, jax.core.Tracer) or is_split(x, cuts):
             results.append(x[(*key, ...)])
         else:
             results.append(_on_host(operator.itemgetter((*key, ...)), x))

@@ -60,8 +60,14 @@ def _both_ways(function: Callable[[Array, Array], Array]) -> tuple[Callable[["Pa
 
 
 def _reduction(name: str) -> Callable[..., "Tensor"]:
-    def method(self: "Padded", axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor":
-        return _OPERATORS["reduction"](self, name=name, axis=axis, keepdims=keepdims)
+    def method(
+        self: "Padded",
+        axis: int | Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        keepdims: bool = False,
+    ) -> "Tensor":
+        return _OPERATORS["reduction"](self, name=name, axis=axis, keepdims=keepdims, dtype=dtype)
 
     method.__name__, method.__doc__ = name, f"`jnp.{name}` of the real elements."
     return method

@@ -135,7 +135,7 @@ class _Twins:
     def _traced(self, sizes: Sizes) -> Outline | None:
         shown = ", ".join(map(str, sizes))
         try:
-            twin = self._tracer.outline(self._call, sizes)
+            twin = self._tracer.outline(self._call, sizes, self._outline.variation)
         except Exception as error:  # the user never asked for these sizes
             self._reasons.append(f"at the size {shown} the function raises {first_line(error)}")
             return None

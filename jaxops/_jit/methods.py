@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core.jit import operator
 from jaxops._core.methods import indexed
@@ -22,9 +23,12 @@ implements("reshape")(reshape)
 
 
 @implements("reduction")
-@operator("name", "axis", "keepdims", padding=aware)
-def _reduced(x: Tensor, *, name: str, axis: int | Sequence[int] | None, keepdims: bool) -> Tensor:
-    return map_arrays(lambda a: getattr(jnp, name)(a, axis, keepdims=keepdims), x)
+@operator("name", "axis", "keepdims", "dtype", padding=aware)
+def _reduced(
+    x: Tensor, *, name: str, axis: int | Sequence[int] | None, keepdims: bool, dtype: DTypeLike | None
+) -> Tensor:
+    typed = {} if dtype is None else {"dtype": dtype}
+    return map_arrays(lambda a: getattr(jnp, name)(a, axis, keepdims=keepdims, **typed), x)
 
 
 def _is_array(entry: object) -> bool:
@@ -82,6 +86,8 @@ def _updated(x: Padded, key: object, name: str, *values: Any, **options: object)
         values = (elementwise(lambda a, b: jnp.broadcast_to(a, b.shape), values[0], target),)
 
     def update(a: Array, own: tuple[Any, ...], *rest: Any) -> Array:
+        if rest and _is_array(rest[0]) and 0 in rest[0].shape:
+            return a
         for axis, size in enumerate(a[own].shape if rest and _is_array(rest[0]) else ()):
             if rest[0].shape[axis] != size:  # it has a symbol of its own
                 rest = (jnp.take(rest[0], jnp.arange(size), axis, mode="clip"),)

@@ -17,7 +17,7 @@ from jaxops._core.size import Dim, Size
 from jaxops._core.size_trace import SizeTrace
 from jaxops._jit.compiling import Runner, named, runner_for
 from jaxops._jit.padding.counts import Counts
-from jaxops._jit.padding.interpreter import Interpreter
+from jaxops._jit.padding.interpreter import Interpreter, require_batchable
 from jaxops._jit.variation import Outline, are_equal
 
 
@@ -55,20 +55,12 @@ class Plan:
         is_batched: bool,
     ) -> None:
         self.variation = variation = outline.variation
-        template, self._name, self._capacities = variation.template, name, capacities
-        self._is_open = variation.is_open.copy()
-        places = np.flatnonzero(self._is_open)
-        _, firsts, labels = np.unique(variation.groups[places], return_index=True, return_inverse=True)
-        self._roots, self._leaders = places[firsts], np.arange(len(capacities))
-        self._leaders[places] = self._roots[labels]
-        self._bounded = np.setdiff1d(self._roots, template.offsets)
-        firsts_by_label = {label: at for at, label in sorted(variation.changing.items(), reverse=True)}
-        self._sources = {at: firsts_by_label[label] for at, label in variation.changing.items()}
-        self._constants = sorted(firsts_by_label.values())
-        inputs, outputs = (
-            {at: template.shapes[x] for at, x in enumerate(each) if self._is_open[template.shapes[x]].any()}
-            for each in (template.block.inputs, template.block.outputs)
-        )
+        self._name, self._capacities, self._is_open = name, capacities, variation.is_open.copy()
+        self._roots, self._leaders = variation.roots()
+        self._bounded = np.setdiff1d(self._roots, variation.template.offsets)
+        self._sources = variation.sources()
+        self._constants = sorted(set(self._sources.values()))
+        inputs, outputs = map(self._with_padding, (variation.template.block.inputs, variation.template.block.outputs))
         self.padded_arguments = {at: tuple(capacities[shape].tolist()) for at, shape in inputs.items()}
         self.padded_results = outputs
         self.open_results = {
@@ -78,6 +70,8 @@ class Plan:
         self.work = 0
         self._shape_pass: ShapePass
         self._counts: list[int]  # the constants that must equal its results
+        if is_batched:
+            require_batchable(variation.template)
 
         def run(*flat: Array) -> list[Array]:
             trace = SizeTrace()
@@ -96,6 +90,10 @@ class Plan:
         self._traced = jitted.trace(*types, *self._operands(outline))
         self.runners: dict[int | None, Runner] = {}
         self._lock = threading.Lock()
+
+    def _with_padding(self, arrays: Sequence[int]) -> dict[int, range]:
+        shapes = map(self.variation.template.shapes.__getitem__, arrays)
+        return {at: shape for at, shape in enumerate(shapes) if self._is_open[shape].any()}
 
     def _interpreted(
         self, trace: SizeTrace, outline: Outline, inputs: Sequence[Array], operands: Sequence[Array], is_batched: bool
@@ -128,6 +126,7 @@ class Plan:
             )
             and np.array_equal(numbers, np.where(self._is_open, numbers[self._leaders], self.variation.first))
             and (numbers[self._bounded] <= self._capacities[self._bounded]).all()
+            and (np.abs(numbers[self._roots]) <= np.iinfo(np.int32).max).all()
             and self._shape_pass(numbers[self._roots].tolist()) == [outline.constant(at).item() for at in self._counts]
         )
         return self._operands(outline) if serves else None

@@ -17,7 +17,7 @@ from jaxops._jit.in_axes import Place
 from jaxops._jit.jitted import is_eager
 from jaxops._jit.plans import Plan
 from jaxops._jit.streams import Streams
-from jaxops._jit.tracing import Invocation
+from jaxops._jit.tracing import Invocation, unseen
 from jaxops._jit.variation import Outline
 
 
@@ -69,7 +69,8 @@ class RaggedMap:
         for index, example in enumerate(given):
             leaves, structure = jax.tree.flatten(jax.tree.map(_as_array, example, is_leaf=is_padded))
             kinds = [((aval := jax.typeof(x)).dtype, aval.weak_type, aval.ndim) for x in leaves]
-            batches.setdefault((structure, *kinds), {})[index] = leaves
+            devices = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
+            batches.setdefault((structure, *kinds, *devices), {})[index] = leaves
         results: dict[int, Any] = {}
         for key, members in batches.items():
             results |= self._batch(of_one, key, members, *jax.tree.flatten((shared, kwargs)))
@@ -86,8 +87,7 @@ class RaggedMap:
         places, count = sorted(varied), len(leaves)
 
         def trace_with(types: list[Any]) -> jax.stages.Traced:
-            unseen = functools.wraps(of_one)(lambda *parts: of_one(*parts))
-            return jax.jit(unseen).trace(key[0].unflatten(types[:count]), *nesting.unflatten(types[count:]))
+            return jax.jit(unseen(of_one)).trace(key[0].unflatten(types[:count]), *nesting.unflatten(types[count:]))
 
         call = Invocation([*leaves, *shared], places, trace_with)
         sizes = {index: tuple(each[at].shape[axis] for at, axis in places) for index, each in members.items()}

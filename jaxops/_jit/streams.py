@@ -78,10 +78,12 @@ class Stream:
 
     def outline(self, call: Invocation, sizes: Sizes) -> Outline:
         with self._lock:
-            if (outline := self._outlines.get(sizes)) is None:
+            if (outline := self._outlines.get(sizes)) is None or outline.variation.is_stale:
                 outline = self._tracer.outline(call, sizes)
                 self._capacities.note(sizes)
-                self._remember(outline.numbers.nbytes + sum(each.nbytes for each in outline.constants.values()))
+                is_new = all(each.variation is not outline.variation for each in reversed(self._outlines.values()))
+                own = sum(each.nbytes for each in (outline.numbers, *outline.constants.values()))
+                self._remember(own + (outline.variation.size if is_new else 0))
                 self._outlines[sizes] = outline
             return outline
 
@@ -167,7 +169,7 @@ class Stream:
         capacities = self._capacities.find(call, sizes, outline, fit)
         assert self._signature is not None
         try:
-            return Plan(
+            plan = Plan(
                 outline,
                 capacities,
                 call.types(sizes),
@@ -180,6 +182,9 @@ class Stream:
         except CannotPad as error:
             variation.refusals.append(str(error))
             raise
+        if plan.operands(outline) is None:
+            raise CannotPad("a number that follows from the sizes does not fit in 32 bits")
+        return plan
 
     def explain(self) -> Iterator[str]:
         if self._tracer.doubt is not None:
@@ -208,7 +213,9 @@ class Streams:
         self._last: tuple[object, Hashable, Stream | None] = None, None, None
 
     def get(self, structure: Hashable, call: Invocation, sizes: Sizes) -> Stream | None:
-        """None if an argument is no array, or cannot be padded on the host."""
+        """None if an argument is no array or cannot be padded on the host, or if JAX would look for NaN in padding."""
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+            return None
         try:
             types: list[Any] = [getattr(x, "aval", None) or jax.typeof(raw(x)) for x in call.leaves]
         except TypeError:

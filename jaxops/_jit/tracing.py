@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -66,29 +67,28 @@ class Tracer:
         self._variations: weakref.WeakValueDictionary[Hashable, Variation] = weakref.WeakValueDictionary()
         self._patterns: dict[_Pattern, Variation | None] = {}
 
-    def outline(self, call: Invocation, sizes: Sizes) -> Outline:
-        """It raises what the function does."""
-        if self._symbolic and max(sizes, default=0) > 1 and (found := self._evaluated(call, sizes)) is not None:
+    def outline(self, call: Invocation, sizes: Sizes, like: Variation | None = None) -> Outline:
+        """It raises what the function does. A twin gets the symbols of the variation that it should be `like`."""
+        if self._symbolic and max(sizes, default=0) > 1 and (found := self._evaluated(call, sizes, like)) is not None:
             return found
         traced = call.traced(sizes)
         template, results = Template(traced.jaxpr), jax.tree.structure(traced.out_info)
-        if (variation := self._variations.get(key := (template.structure, results))) is None:
+        if (variation := self._variations.get(key := (template.structure, results))) is None or variation.is_stale:
             variation = self._variations[key] = Variation(template, results)
         return variation.outline(template)
 
-    def _evaluated(self, call: Invocation, sizes: Sizes) -> Outline | None:
-        """Equal sizes share a symbol, since they may have to. Sizes 0 and 1 act unlike the others, and get none."""
-        own = tuple(f"n{sizes.index(size)}" if size > 1 else size for size in sizes)
-        for pattern in (*reversed(self._patterns), own):
-            values = dict(zip(pattern, sizes, strict=True))
-            pairs = zip(pattern, sizes, strict=True)
-            if not all(values[x] == size > 1 if isinstance(x, str) else x == size for x, size in pairs):
-                continue
-            if pattern not in self._patterns:
-                self._patterns[pattern] = self._with_symbols(call, pattern)
-            if (variation := self._patterns[pattern]) is not None:
-                return variation.evaluated({str(name): size for name, size in values.items()})
-        return None
+    def _evaluated(self, call: Invocation, sizes: Sizes, like: Variation | None) -> Outline | None:
+        """Equal sizes share a symbol, and others do not. Sizes 0 and 1 act unlike the rest, and get none."""
+        pattern: _Pattern | None = tuple(f"n{sizes.index(size)}" if size > 1 else size for size in sizes)
+        if like is not None:
+            pattern = next((each for each, variation in self._patterns.items() if variation is like), None)
+        if pattern is None:
+            return None
+        if pattern not in self._patterns or ((known := self._patterns[pattern]) and known.is_stale):
+            self._patterns[pattern] = self._with_symbols(call, pattern)
+        if (variation := self._patterns[pattern]) is None:
+            return None
+        return variation.evaluated(dict(zip(map(str, pattern), sizes, strict=True)))
 
     def _with_symbols(self, call: Invocation, pattern: _Pattern) -> Variation | None:
         try:
@@ -109,6 +109,11 @@ def varying_results(call: Invocation, sizes: Sizes) -> set[Place]:
                 (at, axis) for at, (a, b) in enumerate(pairs) for axis, size in enumerate(a) if size != b.shape[axis]
             }
     return {(at, axis) for at, shape in enumerate(shapes) for axis in range(len(shape))}
+
+
+def unseen(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function as a new object. JAX would keep every trace of one that lives on."""
+    return functools.wraps(function, updated=())(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 def first_line(error: Exception) -> str:

@@ -12,6 +12,8 @@ from jaxops._jit.padding.symbols import value_of
 from jaxops._jit.padding.template import Template
 from jaxops._primitives.constant import Constant
 
+_BYTES_OF_AN_EQUATION = 2**11
+
 
 class Outline(NamedTuple):
     """One trace: its numbers, and the constants in which it differs from the first of its `variation`."""
@@ -56,6 +58,29 @@ class Variation:
     def constant(self, at: int) -> Plain:
         """Its value in the first trace."""
         return _as_array(self.template.constants[at], self.template.types[at])
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether an array that the function closed over has been donated since."""
+        return any(isinstance(each, jax.Array) and each.is_deleted() for each in self.template.constants.values())
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it keeps alive."""
+        own = (each.nbytes for each in self.template.constants.values() if isinstance(each, np.ndarray))
+        return sum(own) + _BYTES_OF_AN_EQUATION * len(self.template.instructions)
+
+    def roots(self) -> tuple[np.ndarray, np.ndarray]:
+        """The place of one number from each open group, and for each number the place that stands for it."""
+        places, leaders = np.flatnonzero(self.is_open), np.arange(len(self.is_open))
+        _, firsts, labels = np.unique(self.groups[places], return_index=True, return_inverse=True)
+        leaders[places] = places[firsts][labels]
+        return places[firsts], leaders
+
+    def sources(self) -> dict[int, int]:
+        """For each constant that changes, the first that has always been equal to it."""
+        firsts: dict[int, int] = {}
+        return {at: firsts.setdefault(label, at) for at, label in sorted(self.changing.items())}
 
     def outline(self, template: Template) -> Outline:
         """That of another trace, from which it learns."""

@@ -1,6 +1,5 @@
 """`jit` for arguments whose sizes vary."""
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,13 +10,13 @@ from jax.tree_util import PyTreeDef
 from jaxops._core.host import corners, cut, resized
 from jaxops._core.operation import replaced
 from jaxops._core.padded import Padded, true_shape
-from jaxops._core.padding import raw
+from jaxops._core.padding import is_padded, raw
 from jaxops._jit.in_axes import InAxes, Place, is_open, varying_axes
 from jaxops._jit.jitted import Jitted
 from jaxops._jit.mapping import map_arrays
 from jaxops._jit.plans import Plan
 from jaxops._jit.streams import Route, Streams
-from jaxops._jit.tracing import Invocation, varying_results
+from jaxops._jit.tracing import Invocation, unseen, varying_results
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,8 +43,7 @@ class VaryingJitted(Jitted[P, R]):
             return function(*own_args, **own_kwargs)
 
         def trace_with(types: list[Any]) -> jax.stages.Traced:
-            unseen = functools.wraps(self._function, updated=())(lambda *a, **k: self._function(*a, **k))
-            return applied(jax.jit(unseen, **self._options).trace, types)  # JAX would keep every trace of a known one
+            return applied(jax.jit(unseen(self._function), **self._options).trace, types)
 
         places = self._places(structure, leaves, args, static)
         if padded := [at for at, x in enumerate(leaves) if type(x) is Padded]:
@@ -105,20 +103,26 @@ def _padded_call(route: Route, plan: Plan, leaves: Sequence[Any], shown: Collect
     arguments = [resized(raw(x), shapes[at]) if at in shapes else _exact(x) for at, x in enumerate(leaves)]
     results: list[Any] = plan([*arguments, *route.operands])
     true = {at: tuple(route.outline.numbers[places].tolist()) for at, places in plan.padded_results.items()}
-    if shown is None:
-        parts: list[Any] = corners((results[at], tuple(map(slice, shape))) for at, shape in true.items())
-    else:
-        parts = [Padded(results[at], shape) for at, shape in true.items()]
-    results = replaced(results, zip(true, parts, strict=True))
-    nested = plan.variation.results.unflatten(results)
-    return nested if shown is None else _as_padded(nested, {*shown, *plan.open_results}, plan.variation.results)
+    structure, kept = plan.variation.results, set[int]()
+    if shown is not None:
+        kept = _plain_leaves(structure).intersection(true)
+        results = replaced(results, {at: Padded(results[at], true[at]) for at in kept})
+    cuts = {at: (results[at], tuple(map(slice, shape))) for at, shape in true.items() if at not in kept}
+    nested = structure.unflatten(replaced(results, zip(cuts, corners(cuts.values()), strict=True)))
+    return nested if shown is None else _as_padded(nested, {*shown, *plan.open_results}, structure)
+
+
+def _plain_leaves(structure: PyTreeDef) -> set[int]:
+    """The positions of the results that are no part of a `Padded` that the function itself gives."""
+    numbered = jax.tree.leaves(structure.unflatten(range(structure.num_leaves)), is_padded)
+    return {each for each in numbered if isinstance(each, int)}
 
 
 def _as_padded(results: Any, places: Collection[Place], structure: PyTreeDef | None = None) -> Any:
     """The results, with a run-time size on each of these axes."""
     structure = structure or jax.tree.structure(results)
     leaves = list(structure.flatten_up_to(results))
-    for at in {at for at, _ in places if at < len(leaves)}:
+    for at in _plain_leaves(structure).intersection(at for at, _ in places):
         sizes = [np.int32(size) if (at, axis) in places else size for axis, size in enumerate(leaves[at].shape)]
         leaves[at] = Padded(raw(leaves[at]), tuple(sizes))  # type: ignore[arg-type]
     return structure.unflatten(leaves)

@@ -54,7 +54,6 @@ def share_cleared(graph: Graph) -> None:
         return any(is_stored(x.output) if x.kind in ("reshape", "transpose") else x.kind in _PRODUCTS for x in own)
 
     for node in nodes:
-        # A slice that only shortens an axis is the same array, so what is padding to one reader may be real to another.
         x, *sizes = node.inputs
         unread = itertools.zip_longest(sizes, x.node.sizes if x.node else ())
         if not (all(size in (None, end) for size, end in unread) and is_stored(node.output)):

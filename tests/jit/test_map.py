@@ -167,6 +167,7 @@ METHODS = {
         x.max(axis=0, keepdims=True),
         x.min(1),
         (x > 1).sum(),
+        (x > 1).sum(0, np.float32),
         (x > 0).all(),
         (x > 9).any(),
     ),
@@ -179,7 +180,7 @@ METHODS = {
         x.at[np.array([0, 0, 6])].multiply(2),
         x.at[9].get(mode="fill"),
     ),
-    "updates by masks": lambda x: (x.at[x > 1.5].set(-1), x.at[MASK].max(x[MASK] * 2)),
+    "updates by masks": lambda x: (x.at[x > 1.5].set(-1), x.at[MASK & False].set(X[:0]), x.at[MASK].max(x[MASK] * 2)),
 }
 
 

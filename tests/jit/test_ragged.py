@@ -55,6 +55,24 @@ def test_examples_that_cannot_share_a_batch_run_alone():
     assert_alike(jaxops.ragged_map(lambda x: jnp.fft.fft(x, axis=0))(given), [jnp.fft.fft(x, axis=0) for x in given])
 
 
+def guarded_loop(x):
+    return lax.cond(x[0, 0] > 0, lambda: lax.while_loop(lambda a: a < 9, lambda a: a * 2, x[0, 0]), x.sum)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        guarded_loop,
+        lambda x: x + jax.pure_callback(np.sin, x[0, 0], x.sum()),
+        lambda x: x + jax.random.normal(jax.random.fold_in(jax.random.key(0, impl="rbg"), len(x)), (3,)),
+    ],
+)
+def test_what_vmap_would_change_runs_alone(function):
+    given = [np.abs(x) * sign for x, sign in zip(examples(4, 6, 5), (1, -1, 1), strict=True)]
+    assert_alike((ours := jaxops.ragged_map(function))(given), list(map(jax.jit(function), given)))
+    assert "may act otherwise in a batch" in ours.explain()
+
+
 def test_it_has_gradients():
     def loss(each):
         return lambda w: sum(y["pooled"].sum() for y in each(examples(3, 5), w=w))

@@ -49,9 +49,50 @@ def test_symbolic_sizes_are_traced_once_for_all():
         return (x @ y.T).mean(0) + y[::2].sum()
 
     ours = jaxops.jit(outer, in_axes=0, symbolic=True)
-    for n, m in ((9, 12), (16, 16), (3, 2), (40, 11)):
+    for n, m in ((9, 12), (15, 16), (3, 2), (40, 11)):
         assert_alike(ours(*rows(n), *rows(m)), (rows(n)[0] @ rows(m)[0].T).mean(0) + rows(m)[0][::2].sum())
     assert len(seen) == 1 and len(programs(ours)) == 2
+
+
+def test_symbols_are_equal_just_where_the_sizes_are():
+    ours = jaxops.jit(lambda x, y: x.sum() * (1 if x.shape == y.shape else -1), in_axes=0, symbolic=True)
+    assert [ours(np.ones(n), np.ones(m)) for n, m in ((5, 5), (5, 6), (6, 6))] == [5, -5, 6]
+
+
+def test_a_symbolic_size_does_not_wrap():
+    with jax.enable_x64(True):
+        check_sizes(lambda x: x / x.shape[0] ** 3 * 1e9, rows, (1000,), symbolic=True, edges=(2000,))
+
+
+def test_padding_does_not_trip_the_search_for_nan():
+    with jax.debug_nans():
+        assert_alike(jaxops.jit(lambda x: x / x, in_axes=0)(*rows(5)), np.ones((5, 3), "f"))
+
+
+def test_an_array_that_it_closed_over_may_be_donated_and_replaced():
+    held = [jnp.ones(40)]
+    ours = jaxops.jit(lambda x: x.sum() * held[0], in_axes=0)
+    ours(*rows(20))
+    held[0] = jax.jit(lambda x: x * 2, donate_argnums=0)(held[0])
+    assert_alike(ours(*rows(19)), rows(19)[0].sum() * held[0])
+
+
+def test_a_padded_result_of_the_function_itself_is_not_padded_again():
+    ours = jaxops.jit(lambda x: (jaxops.compress(x, x[:, 0] > 0, axis=0), -x), in_axes=0, padded=True)
+    for (x,) in map(rows, (1, 20)):
+        assert_alike(trimmed(ours(x)), (x[x[:, 0] > 0], -x))
+
+
+@needs_kernels
+def test_statistics_of_a_prefix_serve_the_whole_array(rng):
+    z, w = floats(rng, 8, 16), floats(rng, 16, 24)
+
+    def function(x):
+        scores = z @ w
+        weights = jnp.exp(scores - lax.slice_in_dim(scores, 0, len(x), axis=1).max(1, keepdims=True))
+        return weights / lax.slice_in_dim(weights, 0, len(x), axis=1).sum(1, keepdims=True)
+
+    check_sizes(function, rows, (20, 17))
 
 
 def test_a_function_that_refuses_symbols_is_traced_for_each_size():

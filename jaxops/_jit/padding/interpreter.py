@@ -17,6 +17,7 @@ from jaxops._core.size_trace import active_trace, skips_padding
 from jaxops._core.true_sizes import with_unread_padding
 from jaxops._jit.padding.counts import Counts
 from jaxops._jit.padding.rules import RULES
+from jaxops._jit.padding.rules.random import DEFAULT_KEY
 from jaxops._jit.padding.site import Site, capacity, is_open
 from jaxops._jit.padding.template import Block, Instruction, Template
 from jaxops._lower.reading import bind
@@ -29,6 +30,19 @@ _PRODUCTS_PER_ELEMENT = 5  # multiplications that take as long as an element of 
 
 class CannotPad(Exception):
     """The message names the primitive and the user's line."""
+
+
+def require_batchable(template: Template) -> None:
+    """Refuse a program of which `vmap` would not give each element the answer that it would get alone."""
+    inner = {id(each) for outer in template.instructions for body in outer.bodies for each in body.instructions}
+    for each in template.instructions:
+        name, types = each.equation.primitive.name, [template.types[at] for at in each.inputs]
+        has_other_keys = any(
+            str(getattr(x, "dtype", "")).startswith("key<") and str(x.dtype) != DEFAULT_KEY for x in types
+        )
+        # Under `vmap` a body also runs for the elements that have no need of it, and a loop in it may then never end.
+        if name not in (*RULES, "platform_index") or has_other_keys or (name == "while" and id(each) in inner):
+            raise CannotPad(f"{each} may act otherwise in a batch")
 
 
 class Interpreter:

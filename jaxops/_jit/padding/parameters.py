@@ -93,9 +93,10 @@ def _convolution(equation: JaxprEqn) -> Parameters:
 def _pool(equation: JaxprEqn) -> Parameters:
     given = equation.params
     shape = _shape(equation, equation.primitive.name.startswith("select_and"))
+    is_dense = {*given.get("base_dilation", ()), *given.get("window_dilation", ())} <= {1}
     each_axis = zip(given["window_dimensions"], given["window_strides"], given["padding"], shape, strict=True)
     windows = [
-        (WHOLE, 1) if window == size != 1 and tuple(pad) == (0, 0) else (window, stride)
+        (WHOLE, 1) if is_dense and window == size != 1 and tuple(pad) == (0, 0) else (window, stride)
         for window, stride, pad, size in each_axis
     ]
     kernel, strides = (tuple(each[at] for each in windows) for at in (0, 1))

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -138,6 +139,6 @@ def _comparable(value: Any) -> Hashable:
         return (array := np.asarray(value)).dtype, array.shape, array.tobytes()
     if isinstance(value, (Jaxpr, ClosedJaxpr)):
         inner = Template(value)
-        held = [x if isinstance(x, (int, float, complex)) else np.asarray(x) for x in inner.constants.values()]
+        held = [id(x) if isinstance(x, (jax.Array, jax.Ref)) else np.asarray(x) for x in inner.constants.values()]
         return inner.structure, tuple(inner.numbers), _comparable(held)
     return value

@@ -210,6 +210,13 @@ CONCRETE = {
         jax.random.choice(KEY, at, (4,)),
         jax.random.gamma(KEY, x * x + 1),
     ),
+    "infinities beyond a kernel's reach": lambda x, at: jax.grad(
+        lambda w: convolve(x.at[-1, 2].set(np.inf), w, pads="VALID").sum()
+    )(W),
+    "odd pools": lambda x, at: (
+        pool(x, 0.0, lax.add, "VALID", (1, 1, 6), (1, 1, 3), base_dilation=(1, 1, 2)),
+        pool(x, 0.0, lax.add, [(-1, 1), (0, 0), (0, 0)], (1, 1, 1), (1, 1, 1)),
+    ),
     "counts": lambda x, at: jax.random.poisson(KEY, 9 * x * x),
     "sets": lambda x, at: (
         jnp.unique(at, size=len(at)),

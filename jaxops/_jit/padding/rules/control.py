@@ -19,7 +19,7 @@ def _like(arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:
 
 def _scan(site: Site, *operands: Tensor) -> list[Array]:
     (length,), (body,), given = site.numbers, site.bodies, site.params
-    arrays, carried = [jnp.asarray(raw(x)) for x in operands], given["carried"]
+    arrays, carried = list(map(raw, operands)), given["carried"]
     fixed, start, stacked = (
         arrays[: given["fixed"]],
         arrays[given["fixed"] :][:carried],

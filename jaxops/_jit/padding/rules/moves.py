@@ -26,14 +26,13 @@ def _reshape(site: Site, x: Tensor) -> Array:
 
 
 def _cut(data: Array, axis: int, start: Dim, length: Dim, stride: Dim = 1) -> Array:
+    """It always binds a slice, since the pass may take one array to have one true shape."""
     room, count = data.shape[axis], capacity(length)
     if is_open(stride):
         return jnp.take(data, on_device(start) + on_device(stride) * jnp.arange(count, dtype="i"), axis, mode="clip")
     span = max((count - 1) * int(stride) + 1, 0)
     if is_open(start):
         data, start, room = shifted(data, axis, start, span, reach=(0, span * is_open(length))), 0, span
-    if (start, stride, count) == (0, 1, room):
-        return data
     return lax.slice_in_dim(data, int(start), min(int(start) + span, room), int(stride), axis)
 
 
@@ -44,7 +43,7 @@ def _slice(site: Site, x: Tensor) -> Array:
         if not are_same(length, x.shape[axis]):
             require_on_device(start + (length - 1) * stride < x.shape[axis])
             require_on_device(start >= 0)
-        data = _cut(data, axis, start, length, stride)
+            data = _cut(data, axis, start, length, stride)
     return data
 
 

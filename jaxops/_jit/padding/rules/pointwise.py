@@ -7,6 +7,7 @@ from jaxops._core.padding import fill, on_device, padded
 from jaxops._jit.padding.site import Rule, Site, broadcasting
 from jaxops._lower.graph import ELEMENTWISE
 
+_AS_IT_IS: Rule = Site.bind
 _BROADCASTING = """acospi add_any asinpi atan2pi atanpi bessel_i0e bessel_i1e clz complex conj cospi digamma eq_to
     exp2m1 fma fmuladd imag jaxops_divide le_to lgamma log2 log2p1 lt_to mulhi one_minus_square polygamma polynomial
     population_count random_fold_in real sinpi tanpi threefry2x32 zeta"""
@@ -38,6 +39,6 @@ RULES: dict[str, Rule] = {
     "iota": _of_no_operands,
     **dict.fromkeys((*ELEMENTWISE, *_BROADCASTING.split()), _broadcasting),
     **dict.fromkeys(_ITERATIVE.split(), _iterative),
-    **dict.fromkeys(_AS_THEY_ARE.split(), Site.bind),
+    **dict.fromkeys(_AS_THEY_ARE.split(), _AS_IT_IS),
     "dim_as_value": _size_as_value,
 }

@@ -11,9 +11,11 @@ from jaxops._core.padding import fill, on_device, padded, positions, raw
 from jaxops._core.reshape import reshape_padded
 from jaxops._jit.padding.site import Rule, Site, is_open
 
+DEFAULT_KEY = "key<fry>"
+
 
 def _require_default(site: Site, keys: Tensor) -> None:
-    is_default = str(keys.dtype) == "key<fry>" and site.params.get("order") is None
+    is_default = str(keys.dtype) == DEFAULT_KEY and site.params.get("order") is None
     if not (is_default and jax.config.jax_threefry_partitionable):  # type: ignore[attr-defined]
         raise NotImplementedError("this generator's numbers depend on how many are drawn")
 

@@ -125,16 +125,15 @@ def _convolution(site: Site, x: Tensor, kernel: Tensor) -> Array:
     data, pads = _input(x, slides, features)
     convolve = functools.partial(site.bind, padding=pads)
     y = convolve(data, weights := fill(kernel, 0, [inputs, *taps]))
-    if jnp.issubdtype(x.dtype, jnp.inexact) and any(is_open(each.kernel) and is_open(each.total) for each in slides):
-        # The zeros in the kernel's padding would carry a NaN or an infinity to results that it does not reach.
-        is_finite, real = jnp.isfinite(data), fill(padded(jnp.ones_like(weights), kernel.shape), 0)
-        y = lax.cond(
-            is_finite.all(),
-            lambda: y,
-            lambda: jnp.where(
-                convolve((~is_finite).astype(x.dtype), real), y, convolve(jnp.where(is_finite, data, 0), weights)
-            ),
-        )
+    if jnp.issubdtype(x.dtype, jnp.inexact) and is_padded(kernel, taps):
+
+        def mended() -> Array:
+            """The zeros in the kernel's padding carry a NaN or an infinity to results that it does not reach."""
+            is_finite, real = jnp.isfinite(data), fill(padded(jnp.ones_like(weights), kernel.shape), 0)
+            is_reached = convolve((~is_finite).astype(x.dtype), real) != 0
+            return jnp.where(is_reached, y, convolve(jnp.where(is_finite, data, 0), weights))
+
+        y = lax.cond(jnp.isnan(y).any(), mended, lambda: y)
     for at, each in late.items():
         y = shifted(y, places[at], each.span - 1 - each.low, each.room, reach=(0, 0))
     return y
@@ -163,9 +162,11 @@ def _integer_convolution(site: Site, x: Tensor, weights: Tensor, *zero_points: A
 
 
 def _pooled(x: Tensor, value: ArrayLike, slides: Sequence[_Slide]) -> tuple[Array, _Pads]:
-    moving = [
-        each.axis for each in slides if not (are_same(each.total, x.shape[each.axis]) and are_same(each.kernel, 1))
-    ]
+    def is_still(each: _Slide) -> bool:
+        own = each.low, each.kernel, each.stride, each.spread, each.total
+        return all(map(are_same, own, (0, 1, 1, 1, x.shape[each.axis])))
+
+    moving = [each.axis for each in slides if not is_still(each)]
     return _Layout.of(x, slides).input(fill(x, value, moving), value)
 
 
