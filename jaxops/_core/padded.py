@@ -174,7 +174,7 @@ class Padded(metaclass=_NamesTheWayOut):
         """`function(self, *others)`, for any JAX function. The others may be or hold `Padded` arrays too.
 
         The function sees ordinary arrays, with a symbol for each run-time size. A result whose shape has one is a
-        `Padded`. JAX refuses `len(x)` and `n > 4` for such a size, and takes it to be unequal to every number.
+        `Padded`. JAX refuses `len(x)` for such a size, and takes it to be unequal to every number.
         """
         return _OPERATORS["map"](function, self, *others)
 

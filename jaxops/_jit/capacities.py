@@ -34,28 +34,20 @@ class Capacities:
     def find(self, call: Invocation, sizes: Sizes, outline: Outline, fit: Fit) -> np.ndarray:
         """A capacity for each of the outline's numbers. Afterwards its variation knows which of them are open."""
         variation, twins = outline.variation, _Twins(self._tracer, call, sizes, outline)
-        moving = [at for at, size in enumerate(sizes) if size > 1]
-        is_hopeless = self._failures >= _MOST_FAILURES
-        farther, places = (
-            [each for each in _farther(sizes, variation.template.has_strides) if each != sizes],
-            _places(call, variation),
-        )
+        places, is_hopeless = _places(call, variation), self._failures >= _MOST_FAILURES
+        has_strides = variation.template.has_strides
+        farther = [each for each in _farther(sizes, has_strides) if each != sizes]
         # A size such as ceil(n / 2) is the same in two traces that lie close together, and would be taken for fixed.
-        reach = 32 if variation.template.has_strides else 2
-        if (
-            not self._varied
-            and variation.template.has_strides
-            and min(sizes, default=0) >= reach
-            and twins.first(farther[:2])
-        ):
+        reach = 32 if has_strides else 2
+        if has_strides and not self._varied and min(sizes, default=0) >= reach and twins.first(farther[:2]):
             twin = outline  # a third trace for a little room would not pay
         else:
             larger = self._larger(call, sizes, variation, fit)
             twin = twins.first(itertools.islice(larger, 1 if is_hopeless else None)) or outline
-        spreads = (variation.largest - variation.smallest)[places]
-        if not is_hopeless and any(spreads[at] < min(reach, sizes[at] // 4 + 1) for at in moving):
+        spreads = zip(sizes, (variation.largest - variation.smallest)[places], strict=True)
+        if not is_hopeless and any(size > 1 and spread < min(reach, size // 4 + 1) for size, spread in spreads):
             twins.first(farther)
-        if moving and not variation.is_open[places].any():
+        if max(sizes, default=0) > 1 and not variation.is_open[places].any():
             self._failures += 1
             raise CannotPad(twins.reason)
         self._failures = 0
@@ -142,5 +134,7 @@ class _Twins:
         if twin.variation is self._outline.variation:
             return twin
         place = self._outline.variation.template.first_difference(twin.variation.template)
-        self._reasons.append(f"at the size {shown} the program is another" + f", from {place} on" * bool(place))
+        self._reasons.append(
+            f"the program changes with the size. At {shown} it differs" + f" first in {place}" * bool(place)
+        )
         return None

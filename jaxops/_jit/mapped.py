@@ -86,6 +86,11 @@ class Mapped:
                 room = None if at in offsets else largest_value(size, self.capacities)
                 scalar = jnp.asarray(value_of(size, scalars))
                 roots[key] = trace.root(scalar, value_of(size, pretended), room, traced=True)
+                if room is None and str(size) not in scalars:  # such as n**3, which may not fit its type
+                    estimate = value_of(size, {name: each.astype(float) for name, each in scalars.items()})
+                    holds(
+                        trace.root(jnp.abs(estimate) >= float(jnp.iinfo(scalar.dtype).max), 0, None, traced=True) == 0
+                    )
                 if room is not None and str(size) not in scalars:
                     holds(roots[key] >= 0)
                     holds(roots[key] <= room)

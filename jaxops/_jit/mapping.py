@@ -1,30 +1,22 @@
 """Any JAX function of `Padded` arrays. It is traced with a symbol for each run-time size."""
 
-import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr
 
 from jaxops._core.dispatch import Arguments, call_rule, open_parts
 from jaxops._core.operation import replaced
 from jaxops._core.overflow import spoiled
 from jaxops._core.padded import Padded, Tensor, TensorLike, implements
-from jaxops._core.padding import align, as_tensor, holds, is_padded, on_device, padded, raw, refit
+from jaxops._core.padding import align, as_tensor, holds, is_padded, on_device, padded, raw, refit, require_at_most
 from jaxops._core.size import Size
 from jaxops._core.size_trace import active_trace
-from jaxops._jit.mapped import WAY_OUT, Mapped
+from jaxops._jit.mapped import Mapped
 from jaxops._jit.padding.symbols import value_of
-from jaxops._jit.padding.template import Template
+from jaxops._jit.symbolic import with_symbols
 from jaxops._lower.deferred import rebound
-
-_SCOPE = jax.export.SymbolicScope()
-_MAPS = itertools.count()
-_MOST_ATTEMPTS = 32
 
 
 @overload
@@ -73,13 +65,15 @@ def _mapped(function: Callable[..., Any], arrays: Sequence[Tensor]) -> Any:
         return function(*arrays)
     trace = active_trace()
     with trace.inner_scope():
-        names, least, traced, nesting = _traced(function, arrays, sizes)
+        names, least, traced, nesting = with_symbols(function, arrays, sizes)
     symbols, capacities = dict[str, Any](), dict[str, Any]()
     for x in arrays:
         for size, room in zip(x.shape, raw(x).shape, strict=True):
             if isinstance(size, Size):
                 holds(symbols.setdefault(name := names[size.index], size) == size)
                 capacities[name] = jax.core.min_dim(room, capacities.get(name, room))
+    for size in symbols.values() if least > 1 else ():
+        require_at_most(least, size, "the function needs at least {value} elements, got {limit}")
     symbols = {name: size + 1 - least for name, size in symbols.items()}
     capacities = {name: room + 1 - least for name, room in capacities.items()}
     jaxpr, held = traced.jaxpr, dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
@@ -98,57 +92,3 @@ def _mapped(function: Callable[..., Any], arrays: Sequence[Tensor]) -> Any:
         results = spoiled(results, failed)
     shapes = ([value_of(size, symbols) for size in getattr(aval, "shape", ())] for aval in traced.out_avals)
     return jax.tree.unflatten(nesting, list(map(padded, results, shapes)))
-
-
-def _traced(
-    function: Callable[..., Any], arrays: Sequence[Tensor], sizes: Sequence[Size]
-) -> tuple[dict[int, str], int, ClosedJaxpr, Any]:
-    """A symbol for each size, the size for which a symbol is 1, the function's jaxpr, and how it nests its results.
-
-    Sizes that came apart may well be equal, so if the function needs that, they share a symbol.
-    """
-    scopes = [size.scope for x in arrays for size in raw(x).shape if jax.export.is_symbolic_dim(size)]  # type: ignore[attr-defined]
-    symbol = functools.partial(jax.export.symbolic_shape, scope=scopes[0] if scopes else _SCOPE)
-    prefix, errors = f"padded{next(_MAPS) if scopes else ''}_", []  # an outer one's symbols are among the capacities
-
-    def attempt(names: dict[int, str], least: int) -> tuple[dict[int, str], int, ClosedJaxpr, Any]:
-        dims: dict[int, Any] = {at: symbol(name)[0] + (least - 1) for at, name in names.items()}
-        shapes = (tuple(dims[size.index] if isinstance(size, Size) else size for size in x.shape) for x in arrays)
-        types = [jax.typeof(raw(x)).update(shape=shape) for x, shape in zip(arrays, shapes, strict=True)]
-        traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*types)
-        return names, least, traced, jax.tree.structure(results)
-
-    for labels in itertools.islice(_partitions(sizes), _MOST_ATTEMPTS):
-        try:
-            found = attempt(names := {x.index: f"{prefix}{label}" for x, label in zip(sizes, labels, strict=True)}, 1)
-        except Exception as error:  # it is raised below, unless equal sizes mend it
-            errors.append(error)
-            continue
-        # JAX takes a symbol to be at least 1, so that x[1:] has n - 1 elements. Many functions need it to.
-        with contextlib.suppress(Exception):
-            zeros, dimensions = (
-                dict.fromkeys(names.values(), 0),
-                {x for each in Template(found[2]).types for x in each.shape},
-            )
-            return attempt(names, 0) if any(value_of(each, zeros) < 0 for each in dimensions) else found
-        return found
-    if prefix in str(errors[0]) or "_DimExpr" in str(errors[0]) or "len()" in str(errors[0]):
-        raise ValueError(
-            f"the function needs a plain int where a size is known only at run time. {WAY_OUT}"
-        ) from errors[0]
-    raise errors[0]
-
-
-def _partitions(sizes: Sequence[Size]) -> Iterator[tuple[int, ...]]:
-    """Ways to label them, from the most labels to the fewest. Two share one only if they may be equal."""
-
-    def labellings(done: tuple[int, ...], merges: int) -> Iterator[tuple[int, ...]]:
-        if (at := len(done)) == len(sizes):
-            yield from [done] * (not merges)
-            return
-        yield from labellings((*done, at), merges)
-        for other in sorted(set(done), key=lambda each: sizes[each].hint != sizes[at].hint) if merges else ():
-            if sizes[at].traced or sizes[other].traced or sizes[other].hint == sizes[at].hint:
-                yield from labellings((*done, other), merges - 1)
-
-    return itertools.chain.from_iterable(labellings((), merges) for merges in range(len(sizes)))

@@ -48,6 +48,9 @@ FUNCTIONS = {
     "conv": lambda a: lax.conv(a.T[None], jnp.ones((3, 3, 3)), (1,), "SAME")[0].T,
     "scan": lambda a: lax.scan(lambda total, row: (total + row, total), X[0], a, reverse=True)[1],
     "reshape": lambda a: a.reshape(3, -1).T,
+    "a stencil": lambda a: a[2:] - a[:-2],
+    "the largest": lambda a: lax.top_k(a.T, 5)[0],
+    "a branch": lambda a: a if a.shape[0] > 4 else -a,
     "the shape": lambda a: a / a.shape[0],
     "inside a jit and a branch": jax.jit(lambda a: lax.cond(True, lambda: a - a.min(0), lambda: a)),
 }
@@ -72,8 +75,8 @@ def test_any_function_gives_what_the_exact_array_would(name):
     ("function", "message"),
     [
         (lambda a: jnp.fft.fft(a, axis=0), r"fft at .*test_map.py:\d+.* cannot take padding"),
-        (lambda a: a / len(a), "needs a plain int.*jaxops.jit with in_axes"),
-        (lambda a: a if a.shape[0] > 4 else -a, "needs a plain int"),
+        (lambda a: a / len(a), "cannot trace the function with a symbol.*jaxops.jit with in_axes"),
+        (lambda a: a / a.shape[0] ** 2.0, "cannot trace the function with a symbol"),
     ],
 )
 def test_what_needs_the_size_as_a_number_is_refused(function, message):
@@ -97,6 +100,18 @@ def test_no_elements():
     ):
         assert_same(under_jit(function, X[:0]), function(X[:0]))
     assert np.isnan(under_jit(lambda a: a[0], X[:0])).all()  # an error for the exact array
+
+
+def test_too_few_elements_are_an_overflow_or_an_error():
+    assert np.isnan(under_jit(FUNCTIONS["the largest"], X[:4])).all()
+    with pytest.raises(ValueError, match="needs at least 5 elements, got 4"):
+        jaxops.bucketed(lambda x: x.map(FUNCTIONS["the largest"]))(X[:4])
+
+
+def test_arithmetic_on_a_size_never_wraps():
+    cubed = jax.jit(lambda n: jaxops.Padded(jnp.ones(2048), (n,)).map(lambda a: a.sum() / a.shape[0] ** 3))
+    assert_same(cubed(1000) * 1e6, np.float32(1))
+    assert np.isnan(cubed(2000))
 
 
 def test_each_padded_axis_counts():

@@ -111,7 +111,7 @@ def test_a_program_that_changes_with_the_size_is_exact_only_there():
         return jnp.sin(x) if len(x) in (13, 24) else jnp.cos(x)
 
     ours = check_sizes(function, rows, (20, 18), edges=(24, 13, 12))
-    assert f"the program is another, from sin at {__file__}:" in ours.explain()
+    assert f"it differs first in sin at {__file__}:" in ours.explain()
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,12 @@ CONCRETE = {
         pool(x, 0.0, lax.add, "VALID", (1, 1, 6), (1, 1, 3), base_dilation=(1, 1, 2)),
         pool(x, 0.0, lax.add, [(-1, 1), (0, 0), (0, 0)], (1, 1, 1), (1, 1, 1)),
     ),
+    "groups of rows": with_gradient(
+        lambda x: lax.ragged_dot(x[:, 0], jnp.asarray(W[0]) * x[0, 0], jnp.array([4, 0, len(x) - 5]))
+    ),
+    "three diagonals": lambda x, at: lax.linalg.tridiagonal_solve(
+        x[:, 0, 0].at[0].set(0), x[:, 0, 1] + 9, x[:, 0, 2].at[-1].set(0), x[:, 1]
+    ),
     "counts": lambda x, at: jax.random.poisson(KEY, 9 * x * x),
     "sets": lambda x, at: (
         jnp.unique(at, size=len(at)),

@@ -15,13 +15,19 @@ from jaxops._jit.padding.site import Rule, Site, are_same, broadcasting, capacit
 from jaxops._ops.attention import true_sizes
 
 _DECOMPOSITIONS = """cholesky_update eig eigh geqp3 geqrf hessenberg householder_product ormqr qr schur svd
-    symmetric_product tridiagonal tridiagonal_solve"""
+    symmetric_product tridiagonal"""
 
 
 def _dot(site: Site, *operands: Tensor) -> Array:
     """Both operands need zeros, since zero times garbage may be NaN."""
     each_operand = zip(operands, site.params["dimension_numbers"][0], strict=True)
     return site.bind(*(filled(x, zero(x.dtype), axes) for x, axes in each_operand))
+
+
+def _ragged_dot(site: Site, a: Tensor, b: Tensor, group_sizes: Tensor) -> Array:
+    require_static(group_sizes)
+    first, second = site.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0]
+    return site.bind(fill(a, 0, first), fill(b, 0, second), group_sizes)
 
 
 def _in_batch(site: Site, x: Tensor, data: Array, own: int) -> Array:
@@ -79,6 +85,10 @@ def _with_identity(a: Tensor) -> Array:
     return jnp.where(valid(a), raw(a), (rows == columns).astype(a.dtype))
 
 
+def _tridiagonal_solve(site: Site, lower: Tensor, middle: Tensor, upper: Tensor, b: Tensor) -> Array:
+    return site.bind(fill(lower, 0), fill(middle, 1), fill(upper, 0), fill(b, 0))
+
+
 def _permutation(site: Site, pivots: Tensor) -> Array:
     unmoved = positions(raw(pivots).shape[-1], -1, pivots.ndim).astype(np.int32)
     return site.bind(fill(pivots, unmoved), permutation_size=site.capacities[-1])
@@ -86,6 +96,7 @@ def _permutation(site: Site, pivots: Tensor) -> Array:
 
 RULES: dict[str, Rule] = {
     "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
     "jaxops_product": _product,
     **dict.fromkeys(("jaxops_block_product", "jaxops_integer_product"), _product_of_rows),
     "jaxops_attention": _attention,
@@ -93,5 +104,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_DECOMPOSITIONS.split(), _of_batch),
     **dict.fromkeys(("cholesky", "lu"), lambda site, a: site.bind(_with_identity(a))),
     "lu_pivots_to_permutation": _permutation,
+    "tridiagonal_solve": _tridiagonal_solve,
     "triangular_solve": lambda site, a, b: site.bind(_with_identity(a), fill(b, 0)),
 }

@@ -1,0 +1,101 @@
+"""Tracing a function with a symbol for each run-time size of its arrays."""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+
+from jaxops._core.padded import Tensor
+from jaxops._core.padding import raw
+from jaxops._core.size import Size
+from jaxops._jit.mapped import WAY_OUT
+from jaxops._jit.padding.symbols import value_of
+from jaxops._jit.padding.template import Template
+from jaxops._jit.tracing import first_line
+
+_SCOPE, _MAPS = jax.export.SymbolicScope(), itertools.count()
+_MOST_ATTEMPTS = 32
+
+
+class Symbolic(NamedTuple):
+    """A function's trace.
+
+    Attributes:
+        names: the symbol of each `Size`, by its index.
+        least: the size for which a symbol is 1, which JAX takes it to be at least.
+    """
+
+    names: dict[int, str]
+    least: int
+    jaxpr: ClosedJaxpr
+    results: PyTreeDef
+
+
+def with_symbols(function: Callable[..., Any], arrays: Sequence[Tensor], sizes: Sequence[Size]) -> Symbolic:
+    """It assumes as little as the function needs: that sizes which came apart are equal, or that they are not small."""
+    outer = [size for x in arrays for size in raw(x).shape if jax.export.is_symbolic_dim(size)]
+    scope, prefix = (outer[0].scope, f"padded{next(_MAPS)}_") if outer else (_SCOPE, "padded_")  # type: ignore[attr-defined]
+    errors: list[Exception] = []
+
+    def traced(dims: dict[int, Any]) -> tuple[ClosedJaxpr, PyTreeDef] | None:
+        shapes = (tuple(dims[size.index] if isinstance(size, Size) else size for size in x.shape) for x in arrays)
+        types = [jax.typeof(raw(x)).update(shape=shape) for x, shape in zip(arrays, shapes, strict=True)]
+        try:
+            jaxpr, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*types)
+        except Exception as error:  # it is raised below, unless another attempt succeeds
+            errors.append(error)
+            return None
+        return jaxpr, jax.tree.structure(results)
+
+    def attempt(labels: Sequence[int], least: int) -> Symbolic | None:
+        names = {size.index: f"{prefix}{label}" for size, label in zip(sizes, labels, strict=True)}
+        found = traced(
+            {at: jax.export.symbolic_shape(name, scope=scope)[0] + (least - 1) for at, name in names.items()}
+        )
+        return None if found is None else Symbolic(names, least, *found)
+
+    partitions = list(itertools.islice(_partitions(sizes), _MOST_ATTEMPTS))
+    for labels in partitions:
+        if (found := attempt(labels, 1)) is not None:
+            return (attempt(labels, 0) if _shrinks_below_zero(found) else None) or found
+    rooms = [room for x in arrays for size, room in zip(x.shape, raw(x).shape, strict=True) if isinstance(size, Size)]
+    most, cause = min((each for each in rooms if isinstance(each, int)), default=1), errors[-1]
+    for labels in dict.fromkeys((partitions[0], partitions[-1])):
+        if attempt(labels, most):  # x[2:] - x[:-2] and top_k are such
+            least = bisect.bisect(range(most), False, 1, key=lambda each, own=labels: bool(attempt(own, each)))  # type: ignore[misc]
+            return attempt(labels, least)  # type: ignore[return-value]
+    if traced(dict.fromkeys((size.index for size in sizes), most)) is None:
+        raise errors[0]
+    raise ValueError(
+        f"JAX cannot trace the function with a symbol for a run-time size ({first_line(cause)}). {WAY_OUT}"
+    ) from cause
+
+
+def _shrinks_below_zero(found: Symbolic) -> bool:
+    """Whether it is wrong for an empty array, as when x[1:] is taken to have n - 1 elements."""
+    zeros = dict.fromkeys(found.names.values(), 0)
+    for size in {size for each in Template(found.jaxpr).types for size in getattr(each, "shape", ())}:
+        with contextlib.suppress(ZeroDivisionError):
+            if isinstance(value := value_of(size, zeros), int) and value < 0:
+                return True
+    return False
+
+
+def _partitions(sizes: Sequence[Size]) -> Iterator[tuple[int, ...]]:
+    """Ways to label them, from the most labels to the fewest. Two share one only if they may be equal."""
+
+    def labellings(done: tuple[int, ...], merges: int) -> Iterator[tuple[int, ...]]:
+        if (at := len(done)) == len(sizes):
+            yield from [done] * (not merges)
+            return
+        yield from labellings((*done, at), merges)
+        for other in sorted(set(done), key=lambda each: sizes[each].hint != sizes[at].hint) if merges else ():
+            if sizes[at].traced or sizes[other].traced or sizes[other].hint == sizes[at].hint:
+                yield from labellings((*done, other), merges - 1)
+
+    return itertools.chain.from_iterable(labellings((), merges) for merges in range(len(sizes)))
