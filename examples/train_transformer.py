@@ -42,9 +42,9 @@ def train_step(state, ids):
 
 
 rng = np.random.default_rng(0)
-for step in range(401):
+for step in range(301):
     starts, strides = rng.integers(WORDS, size=(16, 1)), rng.integers(1, 4, (16, 1))
-    state, loss = train_step(state, (starts + strides * np.arange(rng.integers(10, 25))) % WORDS)
+    state, loss = train_step(state, (starts + strides * np.arange(rng.integers(12, 21))) % WORDS)
     if step % 100 == 0:
         print(f"step {step}: loss {loss:.2f}")
 print(*(line.strip() for line in train_step.explain().splitlines() if "padded to" in line), sep="\n")

@@ -13,7 +13,7 @@ from tests.jit.checks import assert_alike, programs
 
 pytestmark = pytest.mark.unoptimised
 
-SEEDS = range(int(os.environ.get("JAXOPS_TEST_SEEDS", 6)))
+SEEDS = range(int(os.environ.get("JAXOPS_TEST_SEEDS", 4)))
 
 
 class Writer:

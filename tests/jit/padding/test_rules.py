@@ -1,4 +1,4 @@
-"""Each padding rule gives `jax.jit`'s answer from one program, with sizes that the host knows or that only the device does."""
+"""Each padding rule gives `jax.jit`'s answer with sizes that the host knows or that only the device does."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests.jit.checks import assert_alike, check_sizes, trimmed, with_garbage
+from tests.jit.checks import assert_alike, programs, trimmed, with_garbage
 
 pytestmark = pytest.mark.unoptimised
 
@@ -237,12 +237,12 @@ CONCRETE = {
 
 
 @pytest.mark.parametrize("name", [*SYMBOLIC, *CONCRETE])
-def test_with_sizes_that_the_host_knows(name):
-    check_sizes((SYMBOLIC | CONCRETE)[name], arguments, (21, 14), ((0, 1), 0), most=2, tolerance=1e-4)
-
-
-@pytest.mark.parametrize("name", SYMBOLIC)
-def test_with_sizes_that_only_the_device_knows(name):
-    (x, at), function = arguments(14), SYMBOLIC[name]
-    got = jax.jit(lambda a, b: a.map(function, b))(with_garbage(x, 16, 16), with_garbage(at, 24))
-    assert_alike(trimmed(got), jax.jit(function)(x, at), 1e-4)
+def test_a_rule(name):
+    function, (x, at) = (SYMBOLIC | CONCRETE)[name], arguments(14)
+    ours, want = jaxops.jit(function, in_axes=((0, 1), 0)), jax.jit(function)(x, at)
+    ours(*arguments(21))
+    assert_alike(ours(x, at), want, 1e-4)
+    assert len(found := programs(ours)) <= 2 and not any("exact" in each for each in found), found
+    if name in SYMBOLIC:
+        got = jax.jit(lambda a, b: a.map(function, b))(with_garbage(x, 16, 16), with_garbage(at, 24))
+        assert_alike(trimmed(got), want, 1e-4)

@@ -23,6 +23,7 @@ TAKE_NO_ARRAY = {
     "prepare_experts",
     "jit",
     "bucketed",
+    "ragged_map",
     "dynamic_operator",
     "dynamic_strided_slice_shape",
 }
